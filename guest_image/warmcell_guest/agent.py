@@ -1,0 +1,144 @@
+"""Process 1: starts ipykernel, and carries messages between its ZMQ sockets and the Link.
+
+One thread and one poll loop, with no timers, so that an idle guest does no work.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import signal
+import sys
+from typing import Any
+
+import zmq
+
+from warmcell_guest import system, wire
+from warmcell_guest.calls import Calls
+from warmcell_guest.port import SerialPort
+from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.workload import PORTS, Workload, address
+from warmcell_guest.workspace import Workspace
+
+# Plain integers: arithmetic on pyzmq's enums is slow enough to show under emulation.
+_READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+
+
+class Agent:
+    def __init__(self, workspace: Workspace) -> None:
+        self._child_events = _watch_children()
+        self._workload = Workload()  # forks, so it comes before ZMQ starts its threads
+        context = zmq.Context()
+        self._sockets = {lane: _connect(context, lane) for lane in PORTS}
+        self._lanes = {socket: lane for lane, socket in self._sockets.items()}
+        self._calls = Calls(self._workload, workspace, self._to_kernel)
+        self._port = SerialPort()
+        self._link = wire.Endpoint(host=False)
+        self._unwritten = b""
+
+    def run(self) -> None:
+        while True:
+            ready: list[tuple[Any, int]] = zmq.zmq_poll(self._interests(), -1)
+            for source, events in ready:
+                if source == self._child_events:
+                    self._reap()
+                elif source not in self._lanes:
+                    self._link.receive_data(self._port.read())
+                else:
+                    self._relay(self._lanes[source], events)
+            while self._link.has_message(Lane.AGENT):
+                self._link.send(Lane.AGENT, self._calls.answer(self._link.pop(Lane.AGENT)))
+            self._write()
+
+    def _interests(self) -> list[tuple[Any, int]]:
+        """Read a socket only while the Link has room: this is how a slow client slows the cell."""
+        interests: list[tuple[Any, int]] = [
+            (self._child_events, _READABLE),
+            (self._port.fileno(), _READABLE | (_WRITABLE if self._unwritten else 0)),
+        ]
+        for lane, socket in self._sockets.items():
+            events = _READABLE * self._link.has_room(lane) | _WRITABLE * self._link.has_message(lane)
+            interests.append((socket, events))
+        return interests
+
+    def _relay(self, lane: Lane, events: int) -> None:
+        if events & _WRITABLE:
+            self._to_kernel(lane, self._link.pop(lane))
+        if events & _READABLE:
+            parts = self._sockets[lane].recv_multipart()
+            self._link.send(lane, parts if wire.fits(lane, parts) else _too_large(lane, parts))
+
+    def _to_kernel(self, lane: Lane, parts: Parts) -> None:
+        self._sockets[lane].send_multipart(parts, zmq.NOBLOCK)
+
+    def _write(self) -> None:
+        while data := self._unwritten or self._link.data_to_send():
+            written = self._port.write(data)
+            self._unwritten = data[written:]
+            if not written:
+                return
+
+    def _reap(self) -> None:
+        os.read(self._child_events, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == self._workload.pid:
+                    self._report_exit(os.waitstatus_to_exitcode(child[1]))
+
+    def _report_exit(self, code: int) -> None:
+        self._calls.on_halt(grace=0)
+        out_of_memory = code == -signal.SIGKILL and self._workload.oom_kills() > 0
+        report = {"exit": {"code": code, "out_of_memory": out_of_memory}}
+        self._link.send(Lane.AGENT, [json.dumps(report).encode()])
+
+
+def _watch_children() -> int:
+    """A descriptor that becomes readable when a child has ended."""
+    readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return readable
+
+
+def _connect(context: zmq.Context[zmq.Socket[bytes]], lane: Lane) -> zmq.Socket[bytes]:
+    socket = context.socket(zmq.SUB if lane is Lane.IOPUB else zmq.DEALER)
+    socket.rcvhwm = 8
+    if lane is Lane.IOPUB:
+        socket.subscribe(b"")
+    else:
+        socket.identity = b"agent"  # ipykernel addresses stdin with the shell request's identity
+    socket.connect(address(lane))
+    return socket
+
+
+def _too_large(lane: Lane, parts: Parts) -> Parts:
+    """An error to send in the place of a message that the host would end the kernel for."""
+    start = parts.index(b"<IDS|MSG>") + 2
+    header = json.loads(parts[start])
+    text = (
+        f"a {header['msg_type']} message of {sum(map(len, parts)) // wire.MIB} MiB was dropped: the limit is "
+        f"{wire.MAX_MESSAGE[lane] // wire.MIB} MiB. Show less at once, or write the data to a file."
+    )
+    content = {"status": "error", "ename": "MessageTooLarge", "evalue": text, "traceback": [text]}
+    if lane is Lane.IOPUB:
+        header["msg_type"] = "error"
+    return [
+        *parts[:start],
+        json.dumps(header).encode(),
+        parts[start + 1],
+        b"{}",
+        json.dumps(content).encode(),
+    ]
+
+
+def main(workspace_device: str) -> None:
+    system.boot()
+    workspace = Workspace(workspace_device)
+    workspace.prepare()
+    agent = Agent(workspace)
+    gc.freeze()
+    agent.run()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

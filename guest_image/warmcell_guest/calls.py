@@ -1,0 +1,81 @@
+"""What the host can ask of the agent, on the Link's AGENT lane.
+
+A call is a JSON object `{"id", "call", "args"}` and any binary parts. Its answer is `{"id", "result"}`
+or `{"id", "error"}`, and any binary parts. The one message that is not an answer is `{"exit"}`.
+"""
+
+import json
+import os
+import signal
+from collections.abc import Callable
+
+from warmcell_guest import linux, system
+from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.workload import Workload
+from warmcell_guest.workspace import Workspace
+
+_SHUTDOWN_REQUEST = [
+    b"<IDS|MSG>",
+    b"",
+    b'{"msg_id": "halt", "msg_type": "shutdown_request", "version": "5.3"}',
+    b"{}",
+    b"{}",
+    b'{"restart": true}',
+]
+
+
+class Calls:
+    def __init__(self, workload: Workload, workspace: Workspace, to_kernel: Callable[[Lane, Parts], None]):
+        self._workload = workload
+        self._workspace = workspace
+        self._to_kernel = to_kernel
+
+    def answer(self, parts: Parts) -> Parts:
+        request = json.loads(parts[0])
+        try:
+            result = getattr(self, "on_" + request["call"])(*parts[1:], **request["args"])
+        except (OSError, ValueError) as error:
+            return [json.dumps({"id": request["id"], "error": str(error)}).encode()]
+        if isinstance(result, bytes):
+            return [json.dumps({"id": request["id"]}).encode(), result]
+        return [json.dumps({"id": request["id"], "result": result}, ensure_ascii=False).encode()]
+
+    def on_identify(
+        self, entropy: bytes, *, now_ns: int, names: dict[str, str], session: str, env: dict[str, str]
+    ) -> None:
+        """Make this clone unique. The host sends it nothing else until this is answered."""
+        system.set_clock(now_ns)
+        linux.reseed(entropy)
+        system.set_names(**names)
+        self._workspace.mount()
+        self._workload.renew_identity(session, env)
+
+    def on_wake(self, *, now_ns: int) -> None:
+        system.set_clock(now_ns)
+
+    def on_flush(self) -> None:
+        os.sync()
+
+    def on_halt(self, *, grace: float) -> None:
+        """End the user's processes, giving ipykernel `grace` seconds to close its files."""
+        if grace:
+            self._workload.signal(signal.SIGINT)
+            self._to_kernel(Lane.CONTROL, _SHUTDOWN_REQUEST)
+            self._workload.wait(grace)
+        self._workload.kill()
+        os.sync()
+
+    def on_signal(self, *, number: int) -> None:
+        self._workload.signal(number)
+
+    def on_cpu_seconds(self) -> float:
+        return self._workload.cpu_seconds()
+
+    def on_changed_files(self) -> list[str]:
+        return self._workspace.changes()
+
+    def on_read_file(self, *, path: str, offset: int) -> bytes:
+        return self._workspace.read(path, offset)
+
+    def on_write_file(self, data: bytes, *, path: str, offset: int) -> None:
+        self._workspace.write(path, offset, data)

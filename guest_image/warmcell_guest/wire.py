@@ -1,0 +1,294 @@
+"""The Link's codec: framing, flow control and the pause handshake, with no I/O.
+
+Host and guest each hold an `Endpoint`. A frame is a six-byte header (kind, lane, payload length) and
+a payload. A message is a list of byte strings, cut into frames so that a large one on one lane never
+holds up another lane.
+
+    host                          guest
+    HELLO, CREDIT...     ->
+                         <-       HELLO, CREDIT...
+    MORE..., LAST       <->       MORE..., LAST       one credit for each frame
+    PAUSE                ->
+                         <-       PAUSE               the stream is empty: snapshot, then HELLO again
+
+A message is delivered when its LAST frame is. One that a PAUSE cuts short is dropped by its receiver
+and sent again from its start on the next connection, so nothing is lost or repeated, and neither side
+has to remember anything about the other across a snapshot.
+"""
+
+import enum
+import struct
+from collections import deque
+from collections.abc import Sequence
+
+VERSION = 1
+KIB, MIB = 1 << 10, 1 << 20
+CHUNK = 64 * KIB
+WINDOW = 64  # frames that may be in flight on a lane, or waiting to be popped
+MAX_PARTS = 65_536
+FILE_CHUNK = MIB
+
+Parts = list[bytes]
+
+
+class Lane(enum.IntEnum):
+    """Lanes in order of priority. AGENT carries calls to the agent; the rest are Jupyter's channels."""
+
+    AGENT = 0
+    CONTROL = 1
+    STDIN = 2
+    SHELL = 3
+    IOPUB = 4
+
+
+MAX_MESSAGE = {
+    Lane.AGENT: 2 * FILE_CHUNK,
+    Lane.CONTROL: 16 * MIB,
+    Lane.STDIN: 16 * MIB,
+    Lane.SHELL: 128 * MIB,
+    Lane.IOPUB: 128 * MIB,
+}
+
+
+class Kind(enum.IntEnum):
+    HELLO = 1
+    CREDIT = 2
+    MORE = 3
+    LAST = 4
+    PAUSE = 5
+
+
+class Phase(enum.Enum):
+    PAUSED = "paused"
+    DIALLING = "dialling"  # the host has sent HELLO and waits for the guest's
+    OPEN = "open"
+    PAUSING = "pausing"  # the host has sent PAUSE and waits for the guest's
+
+
+HEADER = struct.Struct("!BBI")
+MAGIC = b"warmcell"
+_HELLO = struct.Struct("!8sI")
+_COUNT = struct.Struct("!I")
+_LENGTHS = {
+    Kind.HELLO: range(_HELLO.size, _HELLO.size + 1),
+    Kind.CREDIT: range(_COUNT.size, _COUNT.size + 1),
+    Kind.MORE: range(CHUNK, CHUNK + 1),  # always full, so that a message cannot be dripped for ever
+    Kind.LAST: range(1, CHUNK + 1),
+    Kind.PAUSE: range(1),
+}
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol. The endpoint must not be used again."""
+
+
+def frame(kind: Kind, lane: Lane = Lane.AGENT, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind, lane, len(payload)) + payload
+
+
+def fits(lane: Lane, parts: Sequence[bytes]) -> bool:
+    size = _COUNT.size * (len(parts) + 1) + sum(map(len, parts))
+    return len(parts) <= MAX_PARTS and size <= MAX_MESSAGE[lane]
+
+
+def pack(parts: Sequence[bytes]) -> bytes:
+    """A message's bytes: the number of parts, the length of each, then the parts."""
+    return b"".join([struct.pack(f"!{len(parts) + 1}I", len(parts), *map(len, parts)), *parts])
+
+
+def unpack(data: bytes | bytearray) -> Parts:
+    count = int.from_bytes(data[: _COUNT.size])
+    offset = _COUNT.size * (count + 1)
+    if count > MAX_PARTS or offset > len(data):
+        raise ProtocolError(f"a message of {len(data)} bytes claims {count} parts")
+    lengths = struct.unpack_from(f"!{count}I", data, _COUNT.size)
+    if offset + sum(lengths) != len(data):
+        raise ProtocolError("a message's parts do not add up to its size")
+    view, parts = memoryview(data), []
+    for length in lengths:
+        parts.append(bytes(view[offset : offset + length]))
+        offset += length
+    return parts
+
+
+def _frames_in(size: int) -> int:
+    return -(-size // CHUNK)
+
+
+class _Outbound:
+    """One lane's messages that have not yet been sent whole."""
+
+    def __init__(self) -> None:
+        self.messages: deque[bytes] = deque()
+        self.frames = 0
+        self.offset = 0  # into the first message
+        self.credit = 0
+
+    def next_frame(self, lane: Lane) -> bytes:
+        message = self.messages[0]
+        chunk = message[self.offset : self.offset + CHUNK]
+        self.credit -= 1
+        self.offset += len(chunk)
+        if self.offset < len(message):
+            return frame(Kind.MORE, lane, chunk)
+        self.messages.popleft()
+        self.frames -= _frames_in(len(message))
+        self.offset = 0
+        return frame(Kind.LAST, lane, chunk)
+
+
+class _Inbound:
+    """One lane's messages that have not yet been popped."""
+
+    def __init__(self) -> None:
+        self.messages: deque[tuple[Parts, int]] = deque()
+        self.frames = 0
+        self.partial = bytearray()
+        self.granted = 0
+
+
+class Endpoint:
+    """One end of a Link. It outlives connections.
+
+    After any call that changes it, write what `data_to_send` returns until that is empty.
+    """
+
+    def __init__(self, *, host: bool) -> None:
+        self.phase = Phase.PAUSED
+        self.frames_received = 0
+        self._host = host
+        self._outbound = {lane: _Outbound() for lane in Lane}
+        self._inbound = {lane: _Inbound() for lane in Lane}
+        self._buffer = bytearray()
+        self._urgent = bytearray()
+
+    def dial(self) -> None:
+        """Host only: begin a new connection."""
+        self._greet()
+        self.phase = Phase.DIALLING
+
+    def pause(self) -> None:
+        """Host only: ask for silence. The stream is empty once `phase` is PAUSED."""
+        self._urgent += frame(Kind.PAUSE)
+        self.phase = Phase.PAUSING
+
+    def send(self, lane: Lane, parts: Sequence[bytes]) -> None:
+        """Queue a message, in any phase. Check `has_room` first to keep the queue bounded."""
+        if not fits(lane, parts):
+            raise ValueError(f"a {lane.name.lower()} message may hold {MAX_MESSAGE[lane] // MIB} MiB")
+        outbound, message = self._outbound[lane], pack(parts)
+        outbound.messages.append(message)
+        outbound.frames += _frames_in(len(message))
+
+    def has_room(self, lane: Lane) -> bool:
+        return self._outbound[lane].frames < WINDOW
+
+    def has_message(self, lane: Lane) -> bool:
+        return bool(self._inbound[lane].messages)
+
+    def pop(self, lane: Lane) -> Parts:
+        """Take the lane's next message, which lets the peer send more."""
+        inbound = self._inbound[lane]
+        parts, frames = inbound.messages.popleft()
+        inbound.frames -= frames
+        self._grant(lane)
+        return parts
+
+    @property
+    def owed_data(self) -> bool:
+        """Whether the peer has begun a frame or a message and is free to go on with it."""
+        return bool(self._buffer) or any(lane.partial and lane.granted for lane in self._inbound.values())
+
+    def data_to_send(self) -> bytes:
+        data, self._urgent = self._urgent, bytearray()
+        if self.phase is Phase.OPEN:
+            for lane, outbound in self._outbound.items():
+                while outbound.messages and outbound.credit and len(data) < CHUNK:
+                    data += outbound.next_frame(lane)
+        return bytes(data)
+
+    def receive_data(self, data: bytes) -> None:
+        """Take bytes from the stream. A bad header is refused before its payload is waited for."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= HEADER.size:
+            kind, lane, length = HEADER.unpack_from(buffer)
+            if kind not in _LENGTHS or lane not in MAX_MESSAGE:
+                raise ProtocolError(f"a frame has the unknown kind {kind} or lane {lane}")
+            if length not in _LENGTHS[kind]:
+                raise ProtocolError(f"a {Kind(kind).name} frame claims {length} bytes")
+            end = HEADER.size + length
+            if len(buffer) < end:
+                return
+            payload = buffer[HEADER.size : end]
+            del buffer[:end]
+            self.frames_received += 1
+            self._on_frame(Kind(kind), Lane(lane), payload)
+
+    def _on_frame(self, kind: Kind, lane: Lane, payload: bytearray) -> None:
+        if kind is Kind.HELLO and self.phase is (Phase.DIALLING if self._host else Phase.PAUSED):
+            self._on_hello(*_HELLO.unpack(payload))
+        elif kind is Kind.PAUSE and self.phase is (Phase.PAUSING if self._host else Phase.OPEN):
+            self._on_pause()
+        elif kind in (Kind.HELLO, Kind.PAUSE) or self.phase in (Phase.PAUSED, Phase.DIALLING):
+            raise ProtocolError(
+                f"an unasked-for {kind.name} frame came while the link was {self.phase.value}"
+            )
+        elif kind is Kind.CREDIT:
+            self._on_credit(lane, int.from_bytes(payload))
+        else:
+            self._on_chunk(lane, payload, last=kind is Kind.LAST)
+
+    def _on_hello(self, magic: bytes, version: int) -> None:
+        if magic != MAGIC:
+            raise ProtocolError("the peer does not speak warmcell's protocol")
+        # A suspended kernel keeps its agent, so it is the host that adapts: the guest only answers.
+        if not self._host:
+            self._greet()
+        elif version != VERSION:
+            raise ProtocolError(f"the guest speaks version {version} of the link, and this host {VERSION}")
+        self.phase = Phase.OPEN
+
+    def _on_pause(self) -> None:
+        if not self._host:
+            self._urgent += frame(Kind.PAUSE)
+        self.phase = Phase.PAUSED
+        for outbound in self._outbound.values():
+            outbound.offset = outbound.credit = 0
+        for inbound in self._inbound.values():
+            inbound.partial, inbound.granted = bytearray(), 0
+
+    def _on_credit(self, lane: Lane, credit: int) -> None:
+        outbound = self._outbound[lane]
+        if not 0 < credit <= WINDOW - outbound.credit:
+            raise ProtocolError(f"an unasked-for credit of {credit} frames came on {lane.name.lower()}")
+        outbound.credit += credit
+
+    def _on_chunk(self, lane: Lane, chunk: bytearray, *, last: bool) -> None:
+        inbound, name = self._inbound[lane], lane.name.lower()
+        if not inbound.granted:
+            raise ProtocolError(f"a frame came on {name} without credit")
+        if len(inbound.partial) + len(chunk) > MAX_MESSAGE[lane]:
+            raise ProtocolError(f"a message on {name} is over the limit of {MAX_MESSAGE[lane] // MIB} MiB")
+        inbound.granted -= 1
+        inbound.partial += chunk
+        if last:
+            frames = _frames_in(len(inbound.partial))
+            inbound.messages.append((unpack(inbound.partial), frames))
+            inbound.frames += frames
+            inbound.partial = bytearray()
+        self._grant(lane)
+
+    def _greet(self) -> None:
+        self._urgent += frame(Kind.HELLO, payload=_HELLO.pack(MAGIC, VERSION))
+        self.phase = Phase.OPEN
+        for lane in Lane:
+            self._grant(lane)
+
+    def _grant(self, lane: Lane) -> None:
+        """Top up the peer's credit once half is spent, unless messages are waiting to be popped."""
+        inbound = self._inbound[lane]
+        credit = WINDOW - inbound.granted - inbound.frames
+        if credit >= WINDOW // 2 and self.phase in (Phase.OPEN, Phase.DIALLING):
+            inbound.granted += credit
+            self._urgent += frame(Kind.CREDIT, lane, _COUNT.pack(credit))

@@ -1,0 +1,106 @@
+"""ipykernel and all that it starts: unprivileged, and limited so that the agent can always answer."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import sys
+from pathlib import Path
+
+from warmcell_guest import linux
+from warmcell_guest.system import HOME, USER
+from warmcell_guest.wire import MIB, Lane
+
+MAX_PROCESSES = 512
+SOCKETS = Path("/run/kernel")
+CONNECTION_FILE = SOCKETS / "kernel.json"
+PORTS = {Lane.SHELL: 1, Lane.IOPUB: 2, Lane.STDIN: 3, Lane.CONTROL: 4}
+
+_CGROUP = Path("/sys/fs/cgroup/workload")
+_RESERVED_FOR_AGENT = 64 * MIB
+_ENVIRONMENT = {
+    "HOME": HOME,
+    "LANG": "C.UTF-8",
+    "LOGNAME": "user",
+    "PATH": f"{HOME}/.local/bin:/usr/local/bin:/usr/bin:/bin",
+    "PYTHONPATH": str(Path(__file__).parent.parent),
+    "SHELL": "/bin/bash",
+    "USER": "user",
+}
+
+
+def address(lane: Lane) -> str:
+    return f"ipc://{SOCKETS}/ipc-{PORTS[lane]}"
+
+
+class Workload:
+    def __init__(self) -> None:
+        _write_connection_file()
+        _make_cgroup()
+        self._hook, theirs = socket.socketpair()
+        self._hook.settimeout(60)
+        self.pid = os.fork()
+        if self.pid == 0:
+            _become_kernel(theirs)
+        theirs.close()
+        self._handle = os.pidfd_open(self.pid)
+
+    def renew_identity(self, session: str, env: dict[str, str]) -> None:
+        """Have the kernel process renew what only it can reach, and wait until it has."""
+        self._hook.sendall(json.dumps({"session": session, "env": env}).encode() + b"\n")
+        if (answer := self._hook.recv(4096)) != b"ok":
+            raise OSError(f"the kernel could not take its identity: {answer.decode(errors='replace')}")
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+
+    def wait(self, timeout: float) -> None:
+        select.select([self._handle], [], [], timeout)
+
+    def kill(self) -> None:
+        (_CGROUP / "cgroup.kill").write_text("1")
+
+    def cpu_seconds(self) -> float:
+        return _counter(_CGROUP / "cpu.stat", "usage_usec") / 1e6
+
+    def oom_kills(self) -> int:
+        return _counter(_CGROUP / "memory.events", "oom_kill")
+
+
+def _counter(table: Path, name: str) -> int:
+    words = table.read_bytes().split()
+    return int(words[words.index(name.encode()) + 1])
+
+
+def _write_connection_file() -> None:
+    # No key: these sockets never leave the VM, and the host signs what its clients see.
+    SOCKETS.mkdir(mode=0o700)
+    ports = {f"{lane.name.lower()}_port": port for lane, port in PORTS.items()}
+    connection = {"transport": "ipc", "ip": f"{SOCKETS}/ipc", "key": "", "hb_port": 5, **ports}
+    CONNECTION_FILE.write_text(json.dumps(connection))
+    for path in (SOCKETS, CONNECTION_FILE):
+        os.chown(path, USER, USER)
+
+
+def _make_cgroup() -> None:
+    (_CGROUP.parent / "cgroup.subtree_control").write_text("+cpu +memory +pids")
+    _CGROUP.mkdir()
+    available = _counter(Path("/proc/meminfo"), "MemAvailable:") * 1024
+    (_CGROUP / "memory.max").write_text(str(available - _RESERVED_FOR_AGENT))
+    # As one group, any number of busy processes gets no more of the CPU than the agent alone.
+    (_CGROUP / "pids.max").write_text(str(MAX_PROCESSES))
+
+
+def _become_kernel(hook: socket.socket) -> None:
+    (_CGROUP / "cgroup.procs").write_text("0")
+    os.setsid()  # so that an interrupt reaches the cell's subprocesses too
+    os.chdir(HOME)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    hook.set_inheritable(True)
+    linux.give_up_privileges(USER)
+    arguments = ["-P", "-m", "warmcell_guest.kernel", str(CONNECTION_FILE), str(hook.fileno())]
+    os.execve(sys.executable, [sys.executable, *arguments], _ENVIRONMENT)
