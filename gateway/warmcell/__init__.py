@@ -1,0 +1,5 @@
+"""Jupyter kernels in warm microVMs."""
+
+from warmcell.errors import WarmcellError
+
+__all__ = ["WarmcellError"]

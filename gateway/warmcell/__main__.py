@@ -1,0 +1,3 @@
+from warmcell.cli import main
+
+main(prog_name="warmcell")

@@ -1,0 +1,81 @@
+"""The only steps of a build that use the network. They download and unpack; they run nothing they fetch."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import urllib.parse
+from collections.abc import Sequence
+from pathlib import Path
+
+from warmcell import text, waiting
+from warmcell.errors import BuildError, HostError
+
+SUITE = "trixie"
+PYTHON = "3.13"  # that suite's
+ARCHIVES = "var/cache/apt/archives"
+
+_PLATFORM = "x86_64-manylinux_2_40"
+
+
+def check_tools() -> None:
+    if not shutil.which("mmdebstrap"):
+        raise HostError(
+            "building an image needs mmdebstrap; on Debian or Ubuntu, run: "
+            "sudo apt-get install mmdebstrap gpg debian-archive-keyring"
+        )
+
+
+async def debian(packages: Sequence[str], tree: Path) -> dict[str, str]:
+    """Unpack `packages` and what they depend on into `tree`, and return the version of each."""
+    check_tools()
+    options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=cleanup/apt"]
+    includes = [f"--include={package}" for package in packages]
+    await _run(["mmdebstrap", *options, "--aptopt=Acquire::Retries 3", *includes, SUITE, str(tree)])
+    # These describe the host or its mirror, and an image must not.
+    for name in ("etc/hostname", "etc/resolv.conf", "etc/fstab", "etc/apt/sources.list"):
+        (tree / name).unlink(missing_ok=True)
+    for name in ("etc/apt/apt.conf.d", "var/lib/apt", "dev"):
+        shutil.rmtree(tree / name, ignore_errors=True)
+    (tree / "dev").mkdir()
+    names = (urllib.parse.unquote(path.name).split("_") for path in (tree / ARCHIVES).glob("*.deb"))
+    return {name: version for name, version, _ in sorted(names)}
+
+
+async def wheels(requirements: Path, target: Path) -> dict[str, str]:
+    """Install wheels for the guest's Python into `target`, and return the version of each."""
+    import uv
+
+    await _run(
+        [
+            *(uv.find_uv_bin(), "pip", "install", "--quiet", "--link-mode=copy", "--only-binary=:all:"),
+            *(f"--python-version={PYTHON}", f"--python-platform={_PLATFORM}", f"--python={sys.executable}"),
+            *(f"--target={target}", f"--requirements={requirements}"),
+        ]
+    )
+    return dict(sorted(path.stem.partition("-")[::2] for path in target.glob("*.dist-info")))
+
+
+async def _run(argv: Sequence[str]) -> None:
+    process = await asyncio.create_subprocess_exec(
+        *argv,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd="/",  # a project in the user's folder must not configure uv
+        umask=0o022,
+        start_new_session=True,
+    )
+    try:
+        output, _ = await process.communicate()
+    except BaseException:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await waiting.uninterrupted(process.wait())
+        raise
+    if process.returncode:
+        tail = "\n".join(line[:300] for line in output.decode(errors="replace").splitlines()[-15:])
+        raise BuildError(f"{Path(argv[0]).name} failed:\n{text.escaped(tail)}")

@@ -1,0 +1,69 @@
+"""What is on the shelves, which of it is needed, and removing the rest."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from warmcell.errors import IntegrityError
+from warmcell.image import images, warmup
+from warmcell.image.images import Image
+from warmcell.image.shelf import Artifact, Shelf, digest
+
+_KINDS = ("templates", "images", "roots", "tools")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    image: Image | None
+    templates: list[Artifact]
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return [*(self.image.artifacts if self.image else ()), *self.templates]
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(_stored_bytes(artifact.path) for artifact in self.artifacts if artifact.kind != "tools")
+
+
+def entries(home: Path) -> list[Entry]:
+    templates = []
+    for path in Shelf(home, "templates").paths():
+        with contextlib.suppress(IntegrityError):  # nothing can use it, so it is needed by nothing
+            templates.append(Artifact(path))
+    found = []
+    for name in images.names(home):
+        recipe = images.recipe_named(home, name)
+        image = images.find(home, recipe)
+        wanted = (image and image.id, digest(warmup.inputs(recipe)))
+        found.append(
+            Entry(name, image, [t for t in templates if (t.facts["image"], t.facts["warm_up"]) == wanted])
+        )
+    return found
+
+
+def prune(home: Path, without: str | None = None) -> int:
+    """Returns the bytes freed."""
+    needed = set()
+    for entry in entries(home):
+        if entry.name != without:
+            # An image whose agent is out of date is rebuilt from these without a download.
+            bases = images.find_bases(home, images.recipe_named(home, entry.name))
+            needed |= {artifact.path for artifact in (*bases, *entry.artifacts) if artifact}
+    freed = 0
+    for shelf in (Shelf(home, kind) for kind in _KINDS):
+        for path in set(shelf.paths()) - needed:
+            size = _stored_bytes(path)
+            freed += size if shelf.discard(path) else 0
+    return freed
+
+
+def remove(home: Path, name: str) -> int:
+    images.recipe_named(home, name)
+    images.forget(home, name)
+    return prune(home, without=name)
+
+
+def _stored_bytes(folder: Path) -> int:
+    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*"))

@@ -1,0 +1,93 @@
+"""The guest's root file system: Debian and wheels, installed in a jail and packed as EROFS."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from warmcell import waiting
+from warmcell.image import fetch, tools
+from warmcell.image.recipe import Recipe
+from warmcell.image.shelf import Artifact, Facts, Progress
+from warmcell.machine import jail
+
+_DEBIAN = (
+    "?essential",
+    "bash",
+    "libstdc++6",
+    "mawk",
+    "media-types",
+    "netbase",
+    "procps",
+    "python3",
+    "tzdata",
+)
+_IPYKERNEL = "ipykernel>=7.4"  # earlier ones can leave a shell request stuck
+_SITE = f"usr/local/lib/python{fetch.PYTHON}/dist-packages"
+
+# Everything is unpacked already, so the packages' scripts find what they depend on in any order.
+_INSTALL = rf"""
+set -e
+ln -sf mawk /usr/bin/awk
+dpkg --force-depends --force-unsafe-io --install /{fetch.ARCHIVES}/base-passwd_*.deb
+dpkg --force-depends --force-unsafe-io --install /{fetch.ARCHIVES}/base-files_*.deb
+dpkg --force-depends --force-unsafe-io --unpack /{fetch.ARCHIVES}/*.deb
+dpkg --force-unsafe-io --configure --pending
+
+echo 'user:x:1000:1000::/home/user:/bin/bash' >> /etc/passwd
+echo 'user:x:1000:' >> /etc/group
+mkdir -p /home/user /workspace /usr/local/bin
+for name in hostname hosts machine-id; do ln -sf /run/$name /etc/$name; done
+ln -sf /usr/bin/python3 /usr/local/bin/python
+rm -rf /var/cache/apt /var/log/* /tmp/* /usr/share/man /usr/share/info /usr/share/locale/*
+find /usr/share/doc ! -type d ! -name copyright -delete
+
+mv /wheels/bin/* /usr/local/bin/
+rmdir /wheels/bin
+mkdir -p /{_SITE}
+mv -T /wheels /{_SITE}
+# The root is read-only, so what is not compiled now would be compiled at every import.
+find /{_SITE} -name '*.py' ! -path '*/tests/*' -print0 |
+    xargs -0 -n 500 -P "$(nproc)" python3 -m compileall -qq --invalidation-mode unchecked-hash || true
+chmod -R a+rX /usr /etc /var
+"""
+_ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C.UTF-8"}
+
+
+def inputs(recipe: Recipe) -> object:
+    return [fetch.SUITE, _DEBIAN, _IPYKERNEL, _INSTALL, recipe.debian, recipe.python, recipe.requirements]
+
+
+async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Progress) -> Facts:
+    tree, wheels, requirements = staging / "tree", staging / "wheels", staging / "requirements.txt"
+
+    progress("Fetching Python packages")
+    requirements.write_text("\n".join([recipe.requirements, *recipe.python, _IPYKERNEL, ""]))
+    python = await fetch.wheels(requirements, wheels)
+    requirements.unlink()
+    for script in (wheels / "bin").iterdir():
+        _point_at_guest_python(script)
+
+    progress("Fetching Debian")
+    debian = await fetch.debian([*_DEBIAN, *recipe.debian], tree)
+
+    progress("Installing packages")
+    wheels.rename(tree / "wheels")
+    await jail.run(
+        ["/usr/bin/bash", "-c", _INSTALL], jail.Confinement(tree, env=_ENVIRONMENT, installer=True)
+    )
+
+    progress("Packing the root file system")
+    (packed := staging / "rootfs").touch()
+    command = ["/usr/bin/mkfs.erofs", "--quiet", "--all-root", "-x-1", "-T0", "-Uclear", "/rootfs", "/tree"]
+    await tools.run(toolbox, command, writable={"/rootfs": packed, "/tree": tree})
+    os.chown(packed, os.geteuid(), os.getegid())
+    await waiting.in_thread(shutil.rmtree, tree)
+    return {"debian": debian, "python": python}
+
+
+def _point_at_guest_python(script: Path) -> None:
+    """uv starts a script with the host's interpreter: on one line, or on three if its path is awkward."""
+    shebang = re.compile(rb"\A#!(/bin/sh\n'''exec'.*\n' '''|.*python.*)\n")
+    if script.is_file() and not script.is_symlink():
+        script.write_bytes(shebang.sub(b"#!/usr/bin/python3\n", script.read_bytes()))

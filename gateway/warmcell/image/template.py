@@ -1,0 +1,142 @@
+"""Templates: an image booted, warmed and snapshotted, for one backend and one size."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from warmcell import waiting
+from warmcell.errors import BuildError, LinkError
+from warmcell.image import identity, tools, warmup
+from warmcell.image.images import Image
+from warmcell.image.recipe import Recipe
+from warmcell.image.shelf import Artifact, Facts, Progress, Shelf, digest
+from warmcell.machine import scratch, sparse
+from warmcell.machine.base import Backend, Hardware, Machine, Size, State
+from warmcell.machine.link import Link
+from warmcell_guest.wire import MIB
+
+_MAKE_DISK = [
+    *("/usr/sbin/mke2fs", "-q", "-F", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-J", "size=4"),
+    *("-O", "has_journal,extent,huge_file,flex_bg,uninit_bg,dir_index,sparse_super2,^resize_inode"),
+    *("-E", "root_owner=1000:1000,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,nodiscard"),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    name: str  # the image's
+    image: Image
+    backend: Backend
+    size: Size
+    artifact: Artifact
+
+    @property
+    def id(self) -> str:
+        return self.artifact.id
+
+    @property
+    def home(self) -> Path:
+        return self.artifact.home
+
+    @property
+    def kernel_info(self) -> dict[str, Any]:
+        return dict(self.artifact.facts["kernel_info"])
+
+    def make_disk(self, path: Path) -> None:
+        sparse.copy(self.artifact / "disk", path)
+
+    async def restore(self, disk: Path, state: State | None = None) -> Machine:
+        """A clone with no identity yet; or, given its `state`, a suspended VM again."""
+        await self.artifact.verify()
+        await self.image.root.verify()
+        hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disk)
+        return await self.backend.restore(hardware, state or State((self.artifact / "devices").read_bytes()))
+
+
+def inputs(recipe: Recipe, image: Image, backend: Backend, size: Size) -> object:
+    return [image.id, backend.compatibility, size, warmup.inputs(recipe), _MAKE_DISK]
+
+
+async def obtain(recipe: Recipe, image: Image, backend: Backend, size: Size, progress: Progress) -> Template:
+    home = image.boot.home
+
+    async def build(staging: Path) -> Facts:
+        await image.boot.verify()
+        await image.root.verify()
+        with scratch.folder(home) as work:
+            hardware = Hardware(size, work / "memory", image.root / "rootfs", work / "disk")
+            kernel_info = await _snapshot(recipe, image, backend, hardware, staging, progress)
+            progress("Checking the snapshot")
+            await _check(backend, dataclasses.replace(hardware, memory=staging / "memory"), staging)
+        facts = {"image": image.id, "warm_up": digest(warmup.inputs(recipe)), "kernel_info": kernel_info}
+        return {**facts, **backend.compatibility, **dataclasses.asdict(size)}
+
+    artifact = await Shelf(home, "templates").obtain(inputs(recipe, image, backend, size), build, progress)
+    await artifact.verify()
+    await image.root.verify()
+    return Template(recipe.name, image, backend, size, artifact)
+
+
+async def _snapshot(
+    recipe: Recipe, image: Image, backend: Backend, hardware: Hardware, staging: Path, progress: Progress
+) -> dict[str, Any]:
+    progress("Booting the image")
+    memory_bytes, disk_bytes = hardware.size.memory_mib * MIB, hardware.size.disk_mib * MIB
+    sparse.create(hardware.memory, memory_bytes)
+    hardware.memory.chmod(0o444)
+    sparse.create(hardware.disk, disk_bytes)
+    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disk})
+
+    machine = await backend.boot(hardware, image.boot / "kernel", image.boot / "initrd")
+    async with _linked(machine) as link:
+        kernel_info = await warmup.greet(link)
+        progress("Warming up the kernel")
+        await warmup.warm(link, recipe)
+        progress("Taking the snapshot")
+        await link.quiesce()
+        state = await machine.snapshot()
+        (staging / "devices").write_bytes(state.devices)
+        await waiting.in_thread(
+            sparse.create, staging / "memory", memory_bytes, sparse.nonzero_pages(state.pages)
+        )
+    (staging / "memory").chmod(0o444)
+    sparse.create(staging / "disk", disk_bytes, sparse.nonzero_pages(sparse.read(hardware.disk)))
+    return kernel_info
+
+
+async def _check(backend: Backend, hardware: Hardware, staging: Path) -> None:
+    machine = await backend.restore(hardware, State((staging / "devices").read_bytes()))
+    async with _linked(machine) as link:
+        await identity.confer(link, session="check", env={})
+        count, printed = await warmup.run(link, "import os; print(os.getcwd(), os.listdir())", "a first cell")
+    if (count, printed) != (1, "/workspace []\n"):
+        raise BuildError(
+            f"the new template is not clean: its first cell was [{count}] and printed {printed!r}"
+        )
+
+
+@contextlib.asynccontextmanager
+async def _linked(machine: Machine) -> AsyncIterator[Link]:
+    """Talk to a machine, then kill it. If the guest fails, the error shows its console."""
+    link = Link()
+
+    async def watch() -> None:
+        await link.changes.until(lambda: link.exit)
+        assert link.exit is not None
+        link.close(link.exit.explanation)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        await link.dial(await machine.open_link(), warmup.PATIENCE)
+        yield link
+    except (LinkError, TimeoutError) as error:
+        await machine.kill()
+        cause = str(error) or f"a step took over {warmup.PATIENCE} s"
+        raise BuildError(f"the guest failed: {cause}\n{machine.jail.last_words(25)}") from error
+    finally:
+        watcher.cancel()
+        link.close()
+        await machine.kill()

@@ -1,0 +1,50 @@
+"""The tools root: Debian's QEMU, Linux kernel and file system tools, unpacked under `home`.
+
+So every host runs the same VMM, and upgrading the host cannot strand a suspended kernel.
+"""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from warmcell.image import fetch
+from warmcell.image.shelf import Artifact, Facts, Progress, Shelf
+from warmcell.machine import jail
+
+PACKAGES = (
+    "base-files",
+    "busybox-static",
+    "coreutils",
+    "e2fsprogs",
+    "erofs-utils",
+    "linux-image-cloud-amd64",
+    "qemu-system-x86",
+    "util-linux",
+)
+_INPUTS = [fetch.SUITE, PACKAGES]
+
+
+def find(home: Path) -> Artifact | None:
+    return Shelf(home, "tools").find(_INPUTS)
+
+
+async def obtain(home: Path, progress: Progress, *, fresh: bool = False) -> Artifact:
+    async def build(staging: Path) -> Facts:
+        await jail.probe()  # before the download, so that a host that cannot work says so at once
+        progress("Fetching QEMU and Linux")
+        tree = staging / "tree"
+        versions = await fetch.debian(PACKAGES, tree)
+        next(tree.glob("boot/vmlinuz-*")).rename(staging / "vmlinuz")
+        (tree / "usr").rename(staging / "usr")
+        shutil.rmtree(tree)
+        for unused in ("doc", "locale", "man", "info"):
+            shutil.rmtree(staging / "usr/share" / unused, ignore_errors=True)
+        return {"debian": versions}
+
+    return await Shelf(home, "tools").obtain(_INPUTS, build, progress, fresh=fresh)
+
+
+async def run(
+    tools: Artifact, argv: Sequence[str], *, writable: Mapping[str, Path], read_only: Mapping[str, Path] = {}
+) -> None:
+    await jail.run(argv, jail.Confinement(tools / "usr", read_only, writable))

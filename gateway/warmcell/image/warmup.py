@@ -1,0 +1,74 @@
+"""Exercises a newly booted guest, so that its clones find everything imported, cached and compiled."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from warmcell import text
+from warmcell.errors import BuildError
+from warmcell.image.recipe import Recipe
+from warmcell.machine.link import Link
+from warmcell.message import Message
+from warmcell_guest.wire import Lane
+
+PATIENCE = 900  # seconds for one cell, which under emulation may import a great deal
+
+_EXERCISES = ("import os; print('warm'); os.system('true')", "[1, {'a': 2.5}]")
+_TRACEBACK = "def fail(): return 1 / 0\nfail()"
+_FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up()"
+
+
+def inputs(recipe: Recipe) -> object:
+    return [recipe.preload, recipe.ready_cells, _EXERCISES, _TRACEBACK, _FORGET]
+
+
+async def greet(link: Link) -> dict[str, Any]:
+    """Wait for ipykernel to start, and return what it says of itself."""
+    async with asyncio.timeout(PATIENCE):
+        await link.receive(Lane.IOPUB)  # its welcome: from here on, no output is missed
+    info, _ = await _request(link, "kernel_info_request", {})
+    # A front end that sees the debugger polls it, and that would keep waking the kernel.
+    info["supported_features"] = [name for name in info.get("supported_features", []) if name != "debugger"]
+    return info
+
+
+async def warm(link: Link, recipe: Recipe) -> None:
+    for module in recipe.preload:
+        await run(link, f"import {module}", f"importing {module}")
+    for cell in recipe.ready_cells:
+        await run(link, cell, "the `ready` hook")
+    for cell in _EXERCISES:
+        await run(link, cell, "the warm-up")
+    await _request(link, "execute_request", _cell(_TRACEBACK))
+    await _request(link, "complete_request", {"code": "os.pa", "cursor_pos": 5})
+    await run(link, _FORGET, "clearing the warm-up", silent=True)
+
+
+async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tuple[int, str]:
+    """Run a cell that must succeed. Returns its execution count and what it printed."""
+    reply, printed = await _request(link, "execute_request", {**_cell(code), "silent": silent})
+    if reply.get("status") != "ok":
+        cause = text.one_line(f"{reply.get('ename')}: {reply.get('evalue')}")
+        raise BuildError(f"{what} failed in the guest: {cause}")
+    return reply.get("execution_count", 0), printed
+
+
+def _cell(code: str) -> dict[str, object]:
+    return {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+
+
+async def _request(link: Link, kind: str, content: Mapping[str, object]) -> tuple[dict[str, Any], str]:
+    request = Message.new(Lane.SHELL, kind, content, session="warm-up")
+    link.send(Lane.SHELL, request.to_parts())
+    printed = ""
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            output = Message.from_parts(Lane.IOPUB, await link.receive(Lane.IOPUB))
+            if output.parent_id != request.id:
+                continue
+            if output.type == "stream":
+                printed = (printed + str(output.read(dict).get("text")))[-4096:]
+            elif output.type == "status" and output.read(dict).get("execution_state") == "idle":
+                break
+        reply = Message.from_parts(Lane.SHELL, await link.receive(Lane.SHELL))
+    return reply.read(dict), printed

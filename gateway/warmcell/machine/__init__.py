@@ -1,0 +1,1 @@
+"""Jailed VMM processes, and the Link to the guest inside each."""

@@ -1,0 +1,118 @@
+"""Caps on a jail's CPU, memory and processes, where the host lets us make cgroups (v1 or v2).
+
+They are always made beneath our own cgroup, so limits that were put on warmcell still hold.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import secrets
+from pathlib import Path
+
+from warmcell.machine import scratch
+
+CONTROLLERS = ("cpu", "memory", "pids")
+FIX = "run warmcell under `systemd-run --user --scope -p Delegate=yes`, or as a service with Delegate=yes"
+
+_ROOT = Path("/sys/fs/cgroup")
+_OUR_LEAF = "warmcell-host"
+_PERIOD_US = 100_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    cpus: float
+    memory_bytes: int
+    processes: int
+
+    def files(self, controller: str, *, v2: bool) -> dict[str, object]:
+        quota = int(self.cpus * _PERIOD_US)
+        match controller, v2:
+            case "cpu", True:
+                return {"cpu.max": f"{quota} {_PERIOD_US}"}
+            case "cpu", False:
+                return {"cpu.cfs_period_us": _PERIOD_US, "cpu.cfs_quota_us": quota}
+            case "memory", True:
+                return {"memory.max": self.memory_bytes}
+            case "memory", False:
+                return {"memory.limit_in_bytes": self.memory_bytes}
+        return {"pids.max": self.processes}
+
+
+class Cgroup:
+    """One jail's cgroup, in each hierarchy that has a controller for us."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._folders = {name: parent / str(pid) for name, parent in parents().items()}
+
+    def impose(self, limits: Limits) -> None:
+        for controller, folder in self._folders.items():
+            folder.mkdir(exist_ok=True)
+            for name, value in limits.files(controller, v2=_is_v2(folder)).items():
+                try:
+                    (folder / name).write_text(str(value))
+                except OSError:
+                    # v1 refuses a CPU quota above an ancestor's, which then caps the jail already.
+                    if name != "cpu.cfs_quota_us":
+                        raise
+        for folder in set(self._folders.values()):
+            (folder / "cgroup.procs").write_text(str(self._pid))
+
+    def remove(self) -> None:
+        for folder in self._folders.values():
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+@functools.cache
+def parents() -> dict[str, Path]:
+    """For each controller that we can use, this process's folder for jails."""
+    name = f"warmcell-{os.getpid()}-{secrets.token_hex(3)}"
+    found: dict[str, Path] = {}
+    for own, controllers in _hierarchies():
+        with contextlib.suppress(OSError):
+            if _is_v2(own):
+                own, controllers = _delegate(own)
+            if controllers:
+                (own / name).mkdir()
+                scratch.remove_after_exit(own / name)
+                if _is_v2(own):
+                    _enable(own / name, controllers)
+                found |= dict.fromkeys(controllers, own / name)
+    return found
+
+
+def _hierarchies() -> list[tuple[Path, list[str]]]:
+    found = []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, path = line.split(":", 2)
+        own = _ROOT / names / path.lstrip("/")
+        found.append((own, [name for name in names.split(",") if name in CONTROLLERS]))
+    return found
+
+
+def _is_v2(folder: Path) -> bool:
+    return (folder / "cgroup.controllers").exists()
+
+
+def _enable(folder: Path, controllers: list[str]) -> None:
+    (folder / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in controllers))
+
+
+def _delegate(own: Path) -> tuple[Path, list[str]]:
+    """In v2 a cgroup holds either processes or limited children, so ours move to a leaf first."""
+    if own.name == _OUR_LEAF:
+        own = own.parent
+    controllers = [name for name in (own / "cgroup.controllers").read_text().split() if name in CONTROLLERS]
+    members = (own / "cgroup.procs").read_text().split()
+    if controllers and members and own != _ROOT:
+        children = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children"))
+        if not set(members) <= {str(os.getpid()), *children.split()}:
+            return own, []  # a login session, say: not ours to rearrange
+        (own / _OUR_LEAF).mkdir(exist_ok=True)
+        for member in members:
+            (own / _OUR_LEAF / "cgroup.procs").write_text(member)
+    _enable(own, controllers)
+    return own, controllers

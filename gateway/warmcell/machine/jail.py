@@ -1,0 +1,260 @@
+"""Runs a program that we do not trust: a VMM, or a package's install scripts.
+
+It gets its own user, mount, pid, ipc, uts, cgroup and network namespaces, no capabilities, a seccomp
+filter and only the environment and files that it is given. It dies with the thread that started it.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from warmcell import text, waiting
+from warmcell.errors import BuildError, HostError
+from warmcell.machine.cgroup import Cgroup, Limits
+from warmcell_guest import seccomp
+
+MAX_LOG = 64 * 1024
+
+_FIRST_SPARE_USER = 0x7000_0000  # a range that systemd's allocation of user ids leaves unused
+_NOBODY = 65534
+_JAILED_USER = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Confinement:
+    """What a jailed program can see. Mappings go from its path to the host's."""
+
+    root: Path  # its /usr; for an installer, its whole root
+    read_only: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    writable: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    env: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    descriptors: Sequence[int] = ()
+    limits: Limits | None = None
+    installer: bool = False  # may change `root`, and takes itself for the root user
+
+
+class Jail:
+    pid: int  # the program's, as the host sees it
+
+    def __init__(self, launcher: subprocess.Popen[bytes]) -> None:
+        self._launcher = launcher
+        self._handle: int | None = None
+        self._cgroup: Cgroup | None = None
+        self._log = bytearray()
+        self._ended = waiting.spawn(self._attend())
+
+    @classmethod
+    async def start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
+        with contextlib.ExitStack() as ours:
+            with contextlib.ExitStack() as theirs:
+                info, info_end = _pipe(ours, theirs)
+                gate_end, gate = _pipe(theirs, ours)
+                rules, rules_end = _pipe(theirs, theirs)
+                os.write(rules_end, seccomp.program(pretend_chown=confinement.installer))
+                options = ["--info-fd", str(info_end), "--seccomp", str(rules)]
+                options += ["--userns-block-fd" if _is_root() else "--block-fd", str(gate_end)]
+                launcher = subprocess.Popen(
+                    [_bwrap(), *options, *_arguments(confinement), *argv],
+                    pass_fds=[info_end, gate_end, rules, *confinement.descriptors],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    env={},
+                    umask=0o022,
+                    start_new_session=True,  # Ctrl-C in our terminal is for us
+                )
+            jail = cls(launcher)
+            try:
+                await waiting.uninterrupted(jail._confine(info, confinement))
+                with contextlib.suppress(BrokenPipeError):
+                    os.write(gate, b"go")
+            except BaseException:
+                await jail.kill()
+                raise
+        return jail
+
+    @property
+    def ended(self) -> bool:
+        return self._ended.done()
+
+    @property
+    def log(self) -> str:
+        """The end of what the program has printed, which for a VMM includes the guest's console."""
+        return text.escaped(self._log.decode(errors="replace").replace("\r\n", "\n"))
+
+    def last_words(self, lines: int = 12) -> str:
+        return "\n".join(line[:400] for line in self.log.strip().splitlines()[-lines:])
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._ended)
+
+    async def kill(self) -> None:
+        """Idempotent. When it returns, the program and all that it started are gone."""
+        if self._handle is None:
+            self._launcher.kill()
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+        await waiting.uninterrupted(self.wait())
+
+    async def _confine(self, info: int, confinement: Confinement) -> None:
+        """Finish the jail from outside, while bubblewrap waits at the gate."""
+        report = b""
+        while not report.endswith(b"}\n"):
+            await waiting.readable(info)
+            if not (more := os.read(info, 4096)):
+                await self.wait()
+                raise refusal(self.last_words())
+            report += more
+        self.pid = json.loads(report)["child-pid"]
+        try:
+            self._handle = os.pidfd_open(self.pid)
+            if _is_root():
+                await waiting.in_thread(_assign_user, self.pid, confinement)
+            if confinement.limits:
+                self._cgroup = Cgroup(self.pid)
+                await waiting.in_thread(self._cgroup.impose, confinement.limits)
+        except OSError as error:
+            await self.kill()
+            raise refusal(self.last_words() or str(error)) from error
+
+    async def _attend(self) -> int:
+        assert self._launcher.stdout is not None
+        with self._launcher.stdout as output:
+            handle = os.pidfd_open(self._launcher.pid)
+            reader = asyncio.create_task(self._keep_log(output.fileno()))
+            try:
+                await waiting.readable(handle)
+            finally:
+                os.close(handle)
+                reader.cancel()
+                await asyncio.wait([reader])
+            os.set_blocking(output.fileno(), False)
+            self._note(output.read() or b"")
+        if self._handle is not None:
+            os.close(self._handle)
+            self._handle = None
+        if self._cgroup:
+            self._cgroup.remove()
+        return self._launcher.wait()
+
+    async def _keep_log(self, output: int) -> None:
+        while True:
+            await waiting.readable(output)
+            if not (data := os.read(output, MAX_LOG)):
+                return
+            self._note(data)
+            await asyncio.sleep(0.02)  # a flood waits in the pipe instead of taking our time
+
+    def _note(self, data: bytes) -> None:
+        self._log += data
+        del self._log[:-MAX_LOG]
+
+
+async def run(argv: Sequence[str], confinement: Confinement) -> None:
+    """Run one step of a build."""
+    jail = await Jail.start(argv, confinement)
+    try:
+        if code := await jail.wait():
+            if jail.log.startswith("bwrap:"):
+                raise refusal(jail.last_words())
+            raise BuildError(f"{Path(argv[0]).name} failed with status {code}:\n{jail.last_words(25)}")
+    finally:
+        await jail.kill()
+
+
+async def probe() -> None:
+    """Raise HostError, with the fix, unless a jail can be made here."""
+    libraries = [Path(name) for name in ("/lib", "/lib64") if os.path.exists(name)]
+    await run(["/usr/bin/true"], Confinement(Path("/usr"), {str(path): path for path in libraries}))
+
+
+def refusal(cause: str) -> HostError:
+    def sysctl(name: str) -> str:
+        path = Path("/proc/sys", *name.split("."))
+        return path.read_text().strip() if path.exists() else ""
+
+    if sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and not _is_root():
+        fix = "AppArmor keeps bubblewrap from making user namespaces: add the profile in docs/security.md"
+    elif sysctl("kernel.unprivileged_userns_clone") == "0" and not _is_root():
+        fix = "turn on user namespaces: sudo sysctl kernel.unprivileged_userns_clone=1"
+    elif sysctl("user.max_user_namespaces") == "0":
+        fix = "turn on user namespaces: sudo sysctl user.max_user_namespaces=10000"
+    else:
+        fix = (
+            "if this is a container, let it make user namespaces and mounts; with Docker, pass "
+            "--security-opt seccomp=unconfined --security-opt apparmor=unconfined --user 1000"
+        )
+    return HostError(f"cannot make a jail, and warmcell runs nothing without one ({cause}). To fix it, {fix}")
+
+
+def _bwrap() -> str:
+    if path := shutil.which("bwrap"):
+        return path
+    raise HostError("bubblewrap is not installed; on Debian or Ubuntu, run: sudo apt-get install bubblewrap")
+
+
+def _is_root() -> bool:
+    return os.geteuid() == 0
+
+
+def _pipe(reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack) -> tuple[int, int]:
+    reader, writer = os.pipe()
+    reader_owner.callback(os.close, reader)
+    writer_owner.callback(os.close, writer)
+    return reader, writer
+
+
+def _arguments(confinement: Confinement) -> list[str]:
+    user = str(0 if confinement.installer else _JAILED_USER)
+    arguments = ["--unshare-all", "--unshare-user", "--hostname", "jail", "--cap-drop", "ALL"]
+    arguments += ["--die-with-parent", "--as-pid-1", "--new-session", "--chdir", "/"]
+    if confinement.installer:
+        arguments += ["--bind", str(confinement.root), "/"]
+    else:
+        arguments += ["--ro-bind", str(confinement.root), "/usr"]
+        for name in ("bin", "sbin", "lib", "lib64"):
+            if f"/{name}" not in confinement.read_only:
+                arguments += ["--symlink", f"usr/{name}", f"/{name}"]
+    arguments += ["--dev", "/dev"]
+    for option, paths in (("--ro-bind", confinement.read_only), ("--bind", confinement.writable)):
+        for inside, outside in paths.items():
+            arguments += ["--dir", os.path.dirname(inside), option, str(outside), inside]
+    arguments += ["--remount-ro", "/dev"]
+    if not confinement.installer:
+        arguments += ["--remount-ro", "/"]
+    for name, value in confinement.env.items():
+        arguments += ["--setenv", name, value]
+    if _is_root():
+        # bubblewrap has to be root to reach our files, so it is setpriv that gives root up.
+        for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
+            arguments += ["--cap-add", capability]
+        arguments += ["--", "/usr/bin/setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+        arguments += ["--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=keep"]
+    else:
+        arguments += ["--uid", user, "--gid", user]
+    return [*arguments, "--", "/usr/bin/env", "--unset=PWD"]
+
+
+def _assign_user(pid: int, confinement: Confinement) -> None:
+    """As root: give the jail a host user of its own, who owns what the jail may write and nothing else."""
+    host_user = _FIRST_SPARE_USER + pid
+    ranges = [map(int, line.split()) for line in Path("/proc/self/uid_map").read_text().splitlines()]
+    if not any(first <= host_user < first + count for first, _, count in ranges):
+        host_user = _NOBODY  # we are in a user namespace with few ids
+    user, root = (0, 1) if confinement.installer else (_JAILED_USER, 0)
+    for table in ("uid_map", "gid_map"):
+        Path(f"/proc/{pid}/{table}").write_text(f"{user} {host_user} 1\n{root} 0 1\n")
+    for path in [*confinement.writable.values(), *([confinement.root] if confinement.installer else [])]:
+        os.chown(path, host_user, host_user)
+        for folder, folders, files in os.walk(path):
+            for name in folders + files:
+                os.lchown(os.path.join(folder, name), host_user, host_user)

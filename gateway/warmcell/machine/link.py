@@ -1,0 +1,186 @@
+"""The host's end of the Link: `wire.Endpoint` on an asyncio socket, and calls to the agent.
+
+A guest that breaks the protocol, or stalls, breaks its Link and nothing else.
+"""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from warmcell import text, waiting
+from warmcell.errors import GuestError, InvalidInput, LinkError
+from warmcell.message import decode
+from warmcell_guest import wire
+from warmcell_guest.wire import Lane, Parts, Phase
+
+T = TypeVar("T")
+
+PATIENCE = 60.0  # seconds that a guest may take over an answer, or over one frame
+
+
+class Exit(msgspec.Struct):
+    code: int
+    out_of_memory: bool
+
+    @property
+    def explanation(self) -> str:
+        if self.out_of_memory:
+            return "the kernel ran out of memory; raise the `memory_mib` setting, or hold less data at once"
+        if self.code < 0:
+            return f"the kernel process was ended by signal {-self.code}"
+        return f"the kernel process exited with status {self.code}"
+
+
+class _Answer(msgspec.Struct):
+    id: int = 0
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: str | None = None
+    exit: Exit | None = None
+
+
+class Link(asyncio.Protocol):
+    """Outlives connections: what is queued while the guest is suspended is sent after the next `dial`."""
+
+    def __init__(self) -> None:
+        self.fault: str | None = None
+        self.exit: Exit | None = None  # how ipykernel ended, once it has
+        self.changes = waiting.Changes()
+        self._endpoint = wire.Endpoint(host=True)
+        self._transport: asyncio.Transport | None = None
+        self._congested = False
+        self._call_ids = itertools.count(1)
+        self._answers: dict[int, tuple[_Answer, Parts] | None] = {}
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._frames_at_timer = 0
+
+    async def dial(self, connection: socket.socket, patience: float | None = None) -> None:
+        """Take over `connection` and greet the agent."""
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_connection(lambda: self, sock=connection)
+        self._congested = False
+        self._endpoint.dial()
+        self._flush()
+        await self._expect(lambda: self._endpoint.phase is Phase.OPEN, "the handshake", patience)
+
+    async def quiesce(self) -> None:
+        """Empty the stream in both directions and hang up, ready for a snapshot."""
+        self._endpoint.pause()
+        self._flush()
+        await self._expect(lambda: self._endpoint.phase is Phase.PAUSED, "a pause")
+        self._hang_up()
+
+    def close(self, reason: str = "the link was closed") -> None:
+        self.fault = self.fault or reason
+        self._hang_up()
+        self.changes.notify()
+
+    def has_room(self, lane: Lane) -> bool:
+        return self._endpoint.has_room(lane)
+
+    def send(self, lane: Lane, parts: Parts) -> None:
+        self._endpoint.send(lane, parts)
+        self._flush()
+
+    async def receive(self, lane: Lane) -> Parts:
+        """The lane's next message. What arrived before a fault is still delivered."""
+        await self.changes.until(lambda: self._endpoint.has_message(lane) or self.fault)
+        if not self._endpoint.has_message(lane):
+            raise LinkError(self.fault)
+        parts = self._endpoint.pop(lane)
+        self._flush()
+        return parts
+
+    async def call(self, name: str, *data: bytes, **arguments: object) -> None:
+        await self._call(name, data, arguments)
+
+    async def ask(self, name: str, shape: type[T], **arguments: object) -> T:
+        answer, _ = await self._call(name, (), arguments)
+        try:
+            return decode(bytes(answer.result), shape, f"its answer to {name}")
+        except InvalidInput as error:
+            raise self.reject(error) from None
+
+    async def fetch(self, name: str, **arguments: object) -> bytes:
+        _, data = await self._call(name, (), arguments)
+        return b"".join(data)
+
+    def reject(self, cause: object) -> LinkError:
+        """Break the Link over something that the guest sent."""
+        self.close(f"the guest broke the protocol: {text.one_line(str(cause))}")
+        return LinkError(self.fault)
+
+    async def _call(self, name: str, data: tuple[bytes, ...], args: dict[str, Any]) -> tuple[_Answer, Parts]:
+        number = next(self._call_ids)
+        self.send(Lane.AGENT, [msgspec.json.encode({"id": number, "call": name, "args": args}), *data])
+        self._answers[number] = None
+        await self._expect(lambda: self._answers[number], name)
+        reply = self._answers.pop(number)
+        assert reply is not None
+        if reply[0].error is not None:
+            raise GuestError(text.one_line(reply[0].error))
+        return reply
+
+    async def _expect(
+        self, condition: Callable[[], object], what: str, patience: float | None = None
+    ) -> None:
+        patience = patience or PATIENCE
+        if not await self.changes.until(lambda: condition() or self.fault, patience):
+            self.close(f"the guest stalled: it did not answer {what} in {patience:g} s")
+        if not condition():
+            raise LinkError(self.fault)
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._endpoint.receive_data(data)
+            while self._endpoint.has_message(Lane.AGENT):
+                self._on_answer(self._endpoint.pop(Lane.AGENT))
+        except (wire.ProtocolError, InvalidInput) as error:
+            self.reject(error)
+        self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._endpoint.phase is not Phase.PAUSED:
+            self.close("the VM closed its link")
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._flush()
+
+    def _on_answer(self, parts: Parts) -> None:
+        answer = decode(parts[0] if parts else b"", _Answer, "the agent's answer")
+        if answer.exit and not self.exit:
+            self.exit = answer.exit
+        elif self._answers.get(answer.id, "unasked") is None:
+            self._answers[answer.id] = (answer, parts[1:])
+        else:
+            raise wire.ProtocolError("an unasked-for answer came from the agent")
+
+    def _flush(self) -> None:
+        while self._transport and not self._congested and (data := self._endpoint.data_to_send()):
+            self._transport.write(data)
+        self._watch_for_stall()
+        self.changes.notify()
+
+    def _watch_for_stall(self) -> None:
+        owed, frames = self._transport and self._endpoint.owed_data, self._endpoint.frames_received
+        if self._stall_timer and (not owed or frames != self._frames_at_timer):
+            self._stall_timer.cancel()
+            self._stall_timer = None
+        if owed and not self._stall_timer:
+            reason = f"the guest stalled: it left a message unfinished for {PATIENCE:g} s"
+            self._stall_timer = asyncio.get_running_loop().call_later(PATIENCE, self.close, reason)
+            self._frames_at_timer = frames
+
+    def _hang_up(self) -> None:
+        if transport := self._transport:
+            self._transport = None
+            transport.set_protocol(asyncio.Protocol())  # its last callbacks are not about the next connection
+            transport.abort()
+        self._watch_for_stall()

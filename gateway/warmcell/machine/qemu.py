@@ -1,0 +1,210 @@
+"""The QEMU backend: a `microvm` machine with two disks, a serial port for the Link, and nothing else."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+
+from qemu.qmp import QMPClient, QMPError
+
+from warmcell import text, waiting
+from warmcell.errors import MachineError
+from warmcell.machine.base import MAX_DEVICE_STATE, Backend, Hardware, Machine, State
+from warmcell.machine.jail import Confinement, Jail, refusal
+from warmcell.machine.memory import MappedMemory
+from warmcell_guest.wire import MIB
+
+# We report the monitor's failures ourselves; a VMM that we kill would be logged as one.
+logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
+
+_PATIENCE = 60.0
+_MEMORY, _ROOTFS, _DISK, _KERNEL, _INITRD = (
+    f"/vm/{name}" for name in ("memory", "rootfs", "disk", "kernel", "initrd")
+)
+_SAVE_SET, _LOAD_SET = 1, 2
+
+_KERNEL_ARGUMENTS = [
+    "console=ttyS0 quiet reboot=t panic=-1 nowatchdog",
+    "transparent_hugepage=never",  # one touched byte must not add 2 MiB to a snapshot
+    "tsc=reliable no_timer_check",  # a busy host would fail the guest's checks of its clocks
+]
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+
+class QemuMachine(Machine):
+    def __init__(
+        self,
+        jail: Jail,
+        hardware: Hardware,
+        link: socket.socket,
+        saved_devices: int,
+        owned: contextlib.ExitStack,
+    ) -> None:
+        super().__init__(jail)
+        self.memory = MappedMemory(jail.pid, _MEMORY, hardware.size.memory_mib * MIB)
+        self._link = link
+        self._saved_devices = saved_devices
+        self._monitor = QMPClient()
+        self._owned = owned
+        self._running = asyncio.Event()
+
+    async def connect(self, monitor: socket.socket) -> None:
+        async with self._talking():
+            await self._monitor.connect(monitor)
+        for follower in (self._follow_events(), self._follow_process()):
+            self._owned.callback(waiting.spawn(follower).cancel)
+
+    async def command(self, name: str, arguments: Mapping[str, object] | None = None) -> None:
+        async with self._talking():
+            await self._monitor.execute(name, arguments)
+
+    async def open_link(self) -> socket.socket:
+        return self._link.dup()
+
+    async def snapshot(self) -> State:
+        await self.command("stop")
+        os.lseek(self._saved_devices, 0, os.SEEK_SET)
+        # Despite its name this needs no Xen: it is a migration without the memory.
+        await self.command("xen-save-devices-state", {"filename": f"/dev/fdset/{_SAVE_SET}", "live": False})
+        if (size := os.fstat(self._saved_devices).st_size) > MAX_DEVICE_STATE:
+            raise MachineError(f"QEMU's device state is over the limit of {MAX_DEVICE_STATE // MIB} MiB")
+        with open(f"/proc/self/fd/{self._saved_devices}", "rb") as file:
+            return State(file.read(size), self.memory.changed_pages())
+
+    async def proceed(self) -> None:
+        self._running.clear()
+        await self.command("cont")  # while device state is loading, this only asks to run afterwards
+        async with self._talking():
+            await self._running.wait()
+            if self.jail.ended:
+                raise EOFError("it exited")
+
+    async def kill(self) -> None:
+        await waiting.uninterrupted(self._kill())
+
+    async def _kill(self) -> None:
+        await super().kill()
+        with self._owned, contextlib.suppress(QMPError, EOFError, OSError):
+            await self._monitor.disconnect()
+
+    async def _follow_events(self) -> None:
+        async for event in self._monitor.events:
+            if event["event"] == "RESUME":
+                self._running.set()
+
+    async def _follow_process(self) -> None:
+        await self.jail.wait()
+        self._running.set()
+
+    @contextlib.asynccontextmanager
+    async def _talking(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                yield
+        except (QMPError, EOFError, OSError) as error:
+            await self.kill()
+            if self.jail.log.startswith("bwrap:"):
+                raise refusal(self.jail.last_words()) from error
+            cause = text.one_line(str(error)) or "it did not answer"
+            raise MachineError(f"QEMU failed: {cause}\n{self.jail.last_words()}".strip()) from error
+
+
+class Qemu(Backend):
+    name = "qemu"
+    accelerator = "tcg"
+    transport = "virtio-serial"
+
+    def __init__(self, tools: Path, version: str) -> None:
+        self._tools = tools
+        self._version = version
+
+    @property
+    def compatibility(self) -> dict[str, str]:
+        return {**self.describe(), "vmm": self._version, "machine": "1"}
+
+    async def boot(self, hardware: Hardware, kernel: Path, initrd: Path) -> Machine:
+        # An emulator does not speculate, so there the guest's defences against that only cost time.
+        command_line = " ".join([*_KERNEL_ARGUMENTS, "mitigations=off"])
+        options = ["-kernel", _KERNEL, "-initrd", _INITRD, "-append", command_line]
+        async with self._launched(hardware, options, {_KERNEL: kernel, _INITRD: initrd}) as machine:
+            return machine
+
+    async def restore(self, hardware: Hardware, state: State) -> Machine:
+        async with self._launched(hardware, ["-incoming", "defer"], {}, state.devices) as machine:
+            # Memory goes first: a virtio device reads its rings as it is loaded.
+            if state.pages:
+                await waiting.in_thread(machine.memory.write, state.pages)
+            await machine.command("migrate-incoming", {"uri": f"file:/dev/fdset/{_LOAD_SET}"})
+            return machine
+
+    @contextlib.asynccontextmanager
+    async def _launched(
+        self, hardware: Hardware, options: list[str], files: dict[str, Path], devices: bytes = b""
+    ) -> AsyncIterator[QemuMachine]:
+        """A stopped machine, which runs when the block ends, or is killed if it fails.
+
+        Everything that we exchange with QEMU goes through inherited descriptors. So the jail needs no
+        writable folder, no other process can find the sockets, and nothing has to be polled for.
+        """
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            monitor, their_monitor = _socket_pair(ours, theirs)
+            link, their_link = _socket_pair(ours, theirs)
+            save, load = _memory_file(ours, b"", os.O_WRONLY), _memory_file(theirs, devices, os.O_RDONLY)
+            jail = await Jail.start(
+                [*self._command(hardware, their_monitor, their_link, save, load), *options],
+                Confinement(
+                    self._tools / "usr",
+                    read_only={_MEMORY: hardware.memory, _ROOTFS: hardware.rootfs, **files},
+                    writable={_DISK: hardware.disk},
+                    descriptors=[their_monitor, their_link, save, load],
+                    limits=hardware.size.limits,
+                ),
+            )
+            machine = QemuMachine(jail, hardware, link, save, ours.pop_all())
+        try:
+            await machine.connect(monitor)
+            yield machine
+            await machine.proceed()
+        except BaseException:
+            await machine.kill()
+            raise
+
+    def _command(self, hardware: Hardware, monitor: int, link: int, save: int, load: int) -> list[str]:
+        memory = f"{hardware.size.memory_mib}M"
+        drive = "if=none,format=raw,file.locking=off"
+        return [
+            "/usr/bin/qemu-system-x86_64",
+            *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
+            *("-sandbox", _SANDBOX),
+            *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
+            *("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off"),
+            *("-smp", str(hardware.size.cpus), "-m", memory),
+            *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={_MEMORY},readonly=on,rom=off"),
+            *("-drive", f"{drive},id=root,file={_ROOTFS},readonly=on"),
+            *("-device", "virtio-blk-device,drive=root"),
+            *("-drive", f"{drive},id=disk,file={_DISK},cache=unsafe,discard=unmap,werror=report"),
+            *("-device", "virtio-blk-device,drive=disk"),
+            *("-chardev", f"socket,id=link,fd={link}"),
+            *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=link"),
+            *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
+            *("-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "monitor,mode=control"),
+            *("-add-fd", f"fd={save},set={_SAVE_SET}", "-add-fd", f"fd={load},set={_LOAD_SET}"),
+            *("-global", "migration.send-configuration=off"),
+        ]
+
+
+def _socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, int]:
+    near, far = socket.socketpair()
+    return ours.enter_context(near), theirs.enter_context(far).fileno()
+
+
+def _memory_file(owner: contextlib.ExitStack, content: bytes, access: int) -> int:
+    """A file with no name. QEMU takes one from a descriptor set only if its access mode is exactly right."""
+    with open(os.memfd_create("devices"), "wb") as file:
+        file.write(content)
+        descriptor = os.open(f"/proc/self/fd/{file.fileno()}", access)
+    owner.callback(os.close, descriptor)
+    return descriptor

@@ -1,0 +1,89 @@
+"""Temporary folders that never outlive this process."""
+
+import atexit
+import contextlib
+import fcntl
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from warmcell.errors import HostError
+from warmcell.machine import janitor
+
+
+@functools.cache
+def _janitor() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", janitor.__file__],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,  # a signal to our process group must not reach it
+    )
+
+
+def remove_after_exit(path: Path) -> None:
+    owner, pipe = os.getpid(), _janitor().stdin
+    assert pipe is not None
+    with contextlib.suppress(BrokenPipeError):  # the next process's sweep is the fallback
+        pipe.write(bytes(path) + b"\0")
+
+    @atexit.register
+    def remove_now() -> None:
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):
+                janitor.remove(str(path))
+
+
+def private_folder(path: Path) -> Path:
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise HostError(f"cannot make {path}: {error.strerror}; set `home` to a folder of yours") from error
+    return path
+
+
+@contextlib.contextmanager
+def locked(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@functools.cache
+def _own_folder(home: Path) -> Path:
+    """This process's folder in `home/run`. It is locked while we live; unlocked ones are swept."""
+    run = private_folder(home / "run")
+    with locked(run):
+        for other in run.iterdir():
+            with contextlib.suppress(OSError), locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(other)
+        folder = Path(tempfile.mkdtemp(dir=run, prefix=f"{os.getpid()}-"))
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    remove_after_exit(folder)
+    return folder
+
+
+def new_folder(home: Path) -> Path:
+    """A private folder on the same file system as the rest of `home`."""
+    return Path(tempfile.mkdtemp(dir=_own_folder(home)))
+
+
+@contextlib.contextmanager
+def folder(home: Path) -> Iterator[Path]:
+    path = new_folder(home)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)

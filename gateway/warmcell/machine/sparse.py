@@ -1,0 +1,47 @@
+"""Files that are mostly holes: guest memory and disks."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+PAGE = 4096
+MAX_EXTENT = 1 << 20
+
+Extent = tuple[int, bytes]  # an offset, and at most MAX_EXTENT bytes that belong there
+
+_ZERO_PAGE = bytes(PAGE)
+
+
+def create(path: Path, size: int, extents: Iterable[Extent] = ()) -> None:
+    with path.open("xb") as file:
+        file.truncate(size)
+        for offset, data in extents:
+            file.seek(offset)
+            file.write(data)
+
+
+def copy(source: Path, target: Path) -> None:
+    create(target, source.stat().st_size, read(source))
+
+
+def read(path: Path) -> Iterator[Extent]:
+    """Everything in the file that is not a hole."""
+    with path.open("rb", buffering=0) as file:
+        descriptor, end = file.fileno(), 0
+        while True:
+            try:
+                start = os.lseek(descriptor, end, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno == errno.ENXIO:
+                    return
+                raise
+            end = min(os.lseek(descriptor, start, os.SEEK_HOLE), start + MAX_EXTENT)
+            yield start, os.pread(descriptor, end - start, start)
+
+
+def nonzero_pages(extents: Iterable[Extent]) -> Iterator[Extent]:
+    for offset, data in extents:
+        for start in range(0, len(data), PAGE):
+            if (page := data[start : start + PAGE]) != _ZERO_PAGE:
+                yield offset + start, page

@@ -1,0 +1,81 @@
+"""Small asyncio tools."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+_running: set[asyncio.Task[Any]] = set()
+
+
+class Changes:
+    """A condition variable with no lock, which can be notified from a plain callback."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def notify(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait for `condition` to hold, and say whether it does."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    waiter = asyncio.get_running_loop().create_future()
+                    self._waiters.add(waiter)
+                    try:
+                        await waiter
+                    finally:
+                        self._waiters.remove(waiter)
+        return bool(condition())
+
+
+def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Start a task that nobody awaits: it is kept from the garbage collector, and its failure is logged."""
+
+    def finished(task: asyncio.Task[T]) -> None:
+        _running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("%s failed", getattr(work, "__qualname__", work), exc_info=error)
+
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(finished)
+    return task
+
+
+async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` to its end even if the caller is cancelled, and only then pass the cancellation on."""
+    task = asyncio.create_task(work)
+    cancelled = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        if not task.cancelled():
+            task.exception()  # marks it as seen
+        raise cancelled
+    return task.result()
+
+
+async def in_thread(function: Callable[..., T], *arguments: object) -> T:
+    """Like `asyncio.to_thread`, but a cancelled caller never cleans up under the running thread."""
+    return await uninterrupted(asyncio.to_thread(function, *arguments))
+
+
+async def readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
