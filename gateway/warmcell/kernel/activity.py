@@ -1,0 +1,87 @@
+"""What a kernel is doing, as far as its messages show.
+
+`execution_state` cannot say: every control or subshell request ends in an `idle` of its own, even in
+the middle of a cell. So each request is followed from when we send it until its own `idle`.
+"""
+
+import dataclasses
+import datetime
+import time
+from typing import Annotated
+
+import msgspec
+
+from warmcell.errors import LimitExceeded
+from warmcell.message import Message
+from warmcell_guest.wire import Lane
+
+MAX_PENDING = 10_000
+MAX_COMMS = 20_000
+
+# These ask about the kernel without using it, so they do not keep it awake.
+POLLS = {"kernel_info_request", "comm_info_request", "usage_request"}
+
+_Name = Annotated[str, msgspec.Meta(max_length=256)]
+
+
+class Status(msgspec.Struct):
+    execution_state: str
+
+
+class _Comm(msgspec.Struct):
+    comm_id: _Name
+    target_name: _Name = ""
+
+
+@dataclasses.dataclass(slots=True)
+class Request:
+    header: bytes
+    type: str
+    lane: Lane
+    begun: bool = False
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.pending: dict[str, Request] = {}
+        self.comms: dict[str, str] = {}
+        self.touch()
+
+    def touch(self) -> None:
+        self.last_seen = datetime.datetime.now(datetime.UTC)
+        self._last_tick = time.monotonic()
+
+    @property
+    def quiet_for(self) -> float:
+        return time.monotonic() - self._last_tick
+
+    @property
+    def working(self) -> list[Request]:
+        return [request for request in self.pending.values() if request.begun and request.type not in POLLS]
+
+    def sending(self, message: Message) -> None:
+        if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:
+            raise LimitExceeded(f"the kernel already has {MAX_PENDING} requests waiting; let it catch up")
+        self._follow_comms(message)
+        if message.lane is not Lane.STDIN and len(self.pending) < 2 * MAX_PENDING:
+            self.pending[message.id] = Request(message.header, message.type, message.lane)
+        if message.type not in POLLS:
+            self.touch()
+
+    def received(self, message: Message) -> None:
+        request = self.pending.get(message.parent_id or "")
+        if message.type == "status" and request:
+            request.begun = True
+            if message.read(Status).execution_state == "idle":
+                del self.pending[message.parent_id or ""]
+        self._follow_comms(message)
+        is_poll = request.type in POLLS if request else message.type.replace("_reply", "_request") in POLLS
+        if not is_poll:
+            self.touch()
+
+    def _follow_comms(self, message: Message) -> None:
+        if message.type == "comm_open" and len(self.comms) < MAX_COMMS:
+            comm = message.read(_Comm)
+            self.comms[comm.comm_id] = comm.target_name
+        elif message.type == "comm_close":
+            self.comms.pop(message.read(_Comm).comm_id, None)

@@ -1,0 +1,132 @@
+"""Runs one cell for a caller that is not a Jupyter client."""
+
+import asyncio
+import contextlib
+
+from warmcell import waiting
+from warmcell.errors import InvalidInput, KernelDead, LinkError, WarmcellError
+from warmcell.kernel import files
+from warmcell.kernel.execution import Collector, Error, Execution, Listener
+from warmcell.kernel.kernel import Kernel
+from warmcell.kernel.lifecycle import State
+from warmcell.message import Message
+from warmcell_guest.wire import Lane
+
+INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
+
+
+async def execute(
+    kernel: Kernel, code: str, *, timeout: float | None = None, listener: Listener | None = None
+) -> Execution:
+    """Run `code` once earlier cells have finished. `timeout` counts from when it begins.
+
+    A timeout, or cancelling this call, interrupts the cell; if that does not stop it, the kernel is
+    restarted. A slow `listener` slows the cell, and hears even what the Execution has no room for.
+    """
+    async with kernel.turn:
+        # A notebook's cell may be running. Sent behind it, ours could neither be withdrawn nor interrupted.
+        await kernel.resume()
+        life = kernel.life
+        await life.link.changes.until(lambda: not life.activity.working or life.over)
+        await files.changed(kernel)
+        run = _Run(kernel, listener)
+        try:
+            return await run.run(code, timeout)
+        except (asyncio.CancelledError, Exception):
+            await waiting.uninterrupted(run.abandon())
+            raise
+        finally:
+            run.close()
+
+
+class _Run:
+    def __init__(self, kernel: Kernel, listener: Listener | None) -> None:
+        self._kernel = kernel
+        self._life = kernel.life
+        self._listener = listener
+        self._client = kernel.clients.add()
+        self._collector = Collector()
+        self._changes = waiting.Changes()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._sent = False
+
+    async def run(self, code: str, timeout: float | None) -> Execution:
+        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
+        request = Message.new(Lane.SHELL, "execute_request", content, session=self._client.id.decode())
+        await self._kernel.send(self._client, request)
+        self._sent, self._life = True, self._kernel.life
+        self._tasks = [waiting.spawn(self._collect(request)), waiting.spawn(self._await_end_of_life())]
+        for task in self._tasks:
+            task.add_done_callback(lambda _: self._changes.notify())
+
+        await self._changes.until(lambda: self._collector.begun or self._ended())
+        if not await self._changes.until(self._ended, timeout):
+            return await self._time_out(timeout or 0)
+        return await self._conclude()
+
+    async def abandon(self) -> None:
+        self._listener = None
+        if self._sent:
+            with contextlib.suppress(WarmcellError):
+                await self._stop_cell()
+
+    def close(self) -> None:
+        self._client.close()
+        for task in self._tasks:
+            task.cancel()
+
+    def _ended(self) -> bool:
+        return any(task.done() for task in self._tasks)
+
+    async def _collect(self, request: Message) -> None:
+        collector = self._collector
+        while not (collector.idle and collector.replied) and (message := await self._client.receive()):
+            if message.parent_id == request.id:
+                try:
+                    event = collector.add(message)
+                except InvalidInput:
+                    event, collector.execution.truncated = None, True
+                self._changes.notify()
+                if event and self._listener:
+                    await self._listener(event)
+
+    async def _await_end_of_life(self) -> None:
+        kernel = self._kernel
+        await kernel.changes.until(lambda: kernel.life is not self._life or kernel.state is State.DEAD)
+
+    async def _conclude(self) -> Execution:
+        execution = self._collector.finish()
+        if self._collector.idle and self._collector.replied:
+            with contextlib.suppress(KernelDead, LinkError):
+                execution.files = await files.changed(self._kernel)
+        else:
+            cause = self._life.over or self._client.closed
+            execution.status, execution.error = "died", Error("KernelDead", f"the kernel has ended: {cause}")
+        return execution
+
+    async def _time_out(self, timeout: float) -> Execution:
+        stopped = await self._stop_cell()
+        execution = await self._conclude()
+        outcome = (
+            "was interrupted"
+            if stopped
+            else "would not stop, so the kernel was restarted and its variables are lost"
+        )
+        traceback = execution.error.traceback if execution.error else []
+        execution.status = "timeout"
+        execution.error = Error(
+            "TimeoutError", f"the cell ran for its `timeout` of {timeout:g} s and {outcome}", traceback
+        )
+        return execution
+
+    async def _stop_cell(self) -> bool:
+        """Say whether an interrupt was enough. ipykernel loses one that comes just before a cell begins."""
+        for _ in range(INTERRUPTS):
+            if self._ended():
+                return True
+            with contextlib.suppress(KernelDead, LinkError):
+                await self._kernel.signal()
+            if await self._changes.until(self._ended, 1):
+                return True
+        await self._kernel.restart()
+        return False

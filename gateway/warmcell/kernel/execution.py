@@ -1,0 +1,145 @@
+"""What one cell produced, gathered from its messages."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal
+
+import msgspec
+
+from warmcell import text
+from warmcell.kernel.activity import Status
+from warmcell.message import Message
+from warmcell_guest.wire import MIB
+
+MAX_STREAM = 4 * MIB  # characters kept of stdout, and of stderr
+MAX_RESULTS = 32 * MIB
+
+_RESULT_OVERHEAD = 1024
+
+
+class Result(msgspec.Struct):
+    data: dict[str, Any]
+    metadata: dict[str, Any] = {}
+    main: bool = False
+
+
+class Error(msgspec.Struct):
+    name: str
+    value: str
+    traceback: list[str] = []
+
+
+class Execution(msgspec.Struct):
+    status: Literal["ok", "error", "timeout", "died"] = "ok"
+    execution_count: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    text: str | None = None
+    results: list[Result] = []
+    error: Error | None = None
+    files: list[str] = []
+    truncated: bool = False
+
+    def extend(self, later: "Execution") -> None:
+        """Add the next cell of a notebook."""
+        self.status, self.execution_count = later.status, later.execution_count
+        self.text, self.error = later.text, later.error
+        self.stdout += later.stdout
+        self.stderr += later.stderr
+        self.results += later.results
+        self.files = sorted({*self.files, *later.files})
+        self.truncated |= later.truncated
+
+
+Event = dict[str, Any]  # "type" is stdout, stderr, result or error
+Listener = Callable[[Event], Awaitable[None]]
+
+
+class _Stream(msgspec.Struct):
+    name: Literal["stdout", "stderr"]
+    text: str
+
+
+class _Transient(msgspec.Struct):
+    display_id: str | None = None
+
+
+class _Display(msgspec.Struct):
+    data: dict[str, Any]
+    metadata: dict[str, Any] | None = None
+    transient: _Transient | None = None
+
+
+class _Failure(msgspec.Struct):
+    ename: str = ""
+    evalue: str = ""
+    traceback: list[str] = []
+
+    def plain(self) -> Error:
+        return Error(self.ename, self.evalue, [text.without_colour(line) for line in self.traceback])
+
+
+class _Reply(_Failure):
+    status: str = "ok"
+    execution_count: int | None = None
+
+
+class Collector:
+    """Folds a cell's messages into an Execution, within its limits."""
+
+    def __init__(self) -> None:
+        self.execution = Execution()
+        self.begun = self.idle = self.replied = False
+        self._streams: dict[str, list[str]] = {"stdout": [], "stderr": []}
+        self._room = {"stdout": MAX_STREAM, "stderr": MAX_STREAM, "results": MAX_RESULTS}
+        self._displays: dict[str, list[Result]] = {}
+
+    def add(self, message: Message) -> Event | None:
+        execution = self.execution
+        match message.type:
+            case "status":
+                self.begun, self.idle = True, message.read(Status).execution_state == "idle"
+            case "execute_input":
+                execution.execution_count = message.read(_Reply).execution_count
+            case "execute_reply":
+                self.replied, reply = True, message.read(_Reply)
+                if reply.status != "ok":
+                    execution.status, execution.error = "error", reply.plain()
+            case "stream":
+                return self._add_stream(message.read(_Stream))
+            case "error":
+                execution.status, execution.error = "error", message.read(_Failure).plain()
+                return {"type": "error", **msgspec.structs.asdict(execution.error)}
+            case "execute_result" | "display_data" | "update_display_data":
+                return self._add_result(message)
+        return None
+
+    def finish(self) -> Execution:
+        self.execution.stdout, self.execution.stderr = ("".join(pieces) for pieces in self._streams.values())
+        return self.execution
+
+    def _add_stream(self, stream: _Stream) -> Event:
+        if kept := stream.text[: self._room[stream.name]]:
+            self._streams[stream.name].append(kept)
+            self._room[stream.name] -= len(kept)
+        self.execution.truncated |= len(kept) < len(stream.text)
+        return {"type": stream.name, "text": stream.text}
+
+    def _add_result(self, message: Message) -> Event | None:
+        if len(message.content) > MAX_RESULTS:
+            self.execution.truncated = True
+            return None
+        display = message.read(_Display)
+        result = Result(display.data, display.metadata or {}, main=message.type == "execute_result")
+        display_id = (display.transient and display.transient.display_id) or ""
+        self._room["results"] -= len(message.content) + _RESULT_OVERHEAD
+        if self._room["results"] < 0:
+            self.execution.truncated = True
+        elif message.type == "update_display_data":
+            for shown in self._displays.get(display_id, []):
+                shown.data, shown.metadata = result.data, result.metadata
+        else:
+            self.execution.results.append(result)
+            self._displays.setdefault(display_id, []).append(result)
+        if result.main and isinstance(plain := result.data.get("text/plain"), str):
+            self.execution.text = plain
+        return {"type": "result", **msgspec.structs.asdict(result)}

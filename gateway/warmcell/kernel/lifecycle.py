@@ -1,0 +1,23 @@
+"""A kernel's states, and the moves between them.
+
+starting ──► running ⇄ suspended
+    ▲           │          │
+    └─ restart ─┴── dead ◄─┘
+"""
+
+import enum
+
+
+class State(enum.StrEnum):
+    STARTING = "starting"
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    DEAD = "dead"
+
+
+MOVES = {
+    State.STARTING: {State.RUNNING, State.DEAD},
+    State.RUNNING: {State.SUSPENDED, State.STARTING, State.DEAD},
+    State.SUSPENDED: {State.RUNNING, State.STARTING, State.DEAD},
+    State.DEAD: {State.STARTING},
+}
