@@ -1,0 +1,1 @@
+"""Checks that a user can run: `doctor` looks at the host, and `verify` tries the guards."""

@@ -1,0 +1,16 @@
+"""The `warmcell` command. Each subcommand imports what it needs when it runs, to keep start-up short."""
+
+import click
+
+from warmcell.cli import doctor, image, kernelspec, run, serve
+from warmcell.cli.common import Group
+
+
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="warmcell")
+def main() -> None:
+    """Jupyter kernels in warm microVMs, with no network, asleep when idle."""
+
+
+for command in (run.run, serve.serve, image.image, kernelspec.kernelspec, doctor.doctor):
+    main.add_command(command)

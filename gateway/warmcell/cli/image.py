@@ -1,0 +1,71 @@
+"""warmcell image"""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
+
+
+@click.group()
+def image() -> None:
+    """Build and manage the images that kernels start from."""
+
+
+@image.command()
+@click.option("--recipe", "recipe_file", type=click.Path(path_type=Path), help="A recipe in TOML.")
+@click.option("--fresh", is_flag=True, help="Fetch every package again, to take up security updates.")
+@setting_flags(*VM_SETTINGS)
+def build(recipe_file: Path | None, fresh: bool, **flags: object) -> None:
+    """Build an image and its warm template, unless they are up to date."""
+    from warmcell.image import images, recipe
+    from warmcell.image.prepare import prepare
+
+    settings = settings_from(flags)
+    source = recipe.load(recipe_file) if recipe_file else None
+    if source and flags["image"]:
+        source = msgspec.structs.replace(source, name=settings.image)
+    with progress_display() as progress:
+        template = run_async(prepare(settings, progress, recipe=source, fresh=fresh))
+    if source:
+        images.remember(settings.home, source)  # only now: a failed build leaves the name as it was
+    click.echo(f"Image {template.name} is ready ({template.image.id}).")
+
+
+@image.command("list")
+@setting_flags("home")
+def list_images(**flags: object) -> None:
+    """List the images."""
+    from warmcell.image import inventory
+
+    click.echo(f"{'NAME':20} {'ID':24} {'SIZE':>9}  TEMPLATES")
+    for entry in inventory.entries(settings_from(flags).home):
+        shapes = "; ".join(
+            "{backend}/{accelerator} {memory_mib} MiB".format(**t.facts) for t in entry.templates
+        )
+        id = entry.image.id if entry.image else "not built"
+        click.echo(f"{entry.name:20} {id:24} {entry.stored_bytes >> 20:5} MiB  {shapes}".rstrip())
+
+
+@image.command()
+@click.argument("name")
+@setting_flags("home")
+def remove(name: str, **flags: object) -> None:
+    """Remove an image. What a running warmcell is using stays until a later prune."""
+    from warmcell.image import inventory
+
+    _report(inventory.remove(settings_from(flags).home, name))
+
+
+@image.command()
+@setting_flags("home")
+def prune(**flags: object) -> None:
+    """Remove what no image needs and no running warmcell is using."""
+    from warmcell.image import inventory
+
+    _report(inventory.prune(settings_from(flags).home))
+
+
+def _report(freed_bytes: int) -> None:
+    click.echo(f"Freed {freed_bytes >> 20} MiB.")

@@ -1,0 +1,96 @@
+"""Shows a cell's output in a terminal, and saves its charts and files. All of it comes from the guest."""
+
+import base64
+import binascii
+import contextlib
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, TextIO
+
+from warmcell import text
+from warmcell.errors import HostError, InvalidInput
+from warmcell.kernel.execution import Error, Event
+
+_CHARTS = {
+    "image/png": ".png",
+    "image/jpeg": ".jpg",
+    "image/svg+xml": ".svg",
+    "application/vnd.plotly.v1+json": ".plotly.json",
+}
+
+
+def show(content: str, stream: TextIO) -> None:
+    """A pipe gets the very bytes; a terminal is kept from obeying them."""
+    stream.write(text.for_terminal(content) if stream.isatty() else content)
+    stream.flush()
+
+
+def note(line: str) -> None:
+    show(text.one_line(line) + "\n", sys.stderr)
+
+
+class Outputs:
+    def __init__(self, folder: Path, *, quiet: bool) -> None:
+        self._folder = folder
+        self._quiet = quiet
+        self._charts = itertools.count(1)
+
+    async def on_event(self, event: Event) -> None:
+        if event["type"] == "result" and not self._save_chart(event["data"]):
+            if not self._quiet and isinstance(plain := event["data"].get("text/plain"), str):
+                show(plain + "\n", sys.stdout)
+        elif event["type"] in ("stdout", "stderr") and not self._quiet:
+            show(event["text"], getattr(sys, event["type"]))
+
+    def on_error(self, error: Error) -> None:
+        if not self._quiet:
+            lines = "\n".join(error.traceback).rstrip().splitlines()
+            if (summary := f"{error.name}: {error.value}".strip()) not in "\n".join(lines):
+                lines.append(summary)
+            show("\n".join(lines) + "\n", sys.stderr)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """A new file in the folder. Nothing is overwritten: a name that is taken gets a number."""
+        relative = PurePosixPath(name)
+        if not relative.parts or any(part.startswith((".", "/")) or "\0" in part for part in relative.parts):
+            raise InvalidInput("it is hidden, or not in /workspace")
+        path = self._folder / relative
+        try:
+            if any((self._folder / parent).is_symlink() for parent in relative.parents[:-1]):
+                raise InvalidInput("its folder here is a link")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+            path = next(free for free in itertools.chain([path], numbered) if not os.path.lexists(free))
+            with path.open("xb") as file:
+                try:
+                    yield file
+                except BaseException:
+                    path.unlink()
+                    raise
+        except OSError as error:
+            raise HostError(f"cannot write {text.one_line(str(path))}: {error.strerror}") from error
+        note(f"Saved {path}")
+
+    def _save_chart(self, data: dict[str, Any]) -> bool:
+        for kind, suffix in _CHARTS.items():
+            if kind in data and (content := _chart_bytes(kind, data[kind])):
+                names = (f"chart-{number}{suffix}" for number in self._charts)
+                with self.create(next(name for name in names if not (self._folder / name).exists())) as file:
+                    file.write(content)
+                return True
+        return False
+
+
+def _chart_bytes(kind: str, value: object) -> bytes | None:
+    if not isinstance(value, str):
+        return json.dumps(value).encode()
+    if kind == "image/svg+xml":
+        return value.encode()
+    with contextlib.suppress(binascii.Error, ValueError):
+        return base64.b64decode(value)
+    return None

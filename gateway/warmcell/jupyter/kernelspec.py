@@ -1,0 +1,56 @@
+"""The kernelspec that stands for an image."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from warmcell.errors import HostError
+
+NAME = "warmcell"
+
+
+def name_for(image: str) -> str:
+    return NAME if image == "default" else f"{NAME}-{image}"
+
+
+def spec(image: str | None = None, python: str = "python") -> dict[str, Any]:
+    """With no `image`, the settings choose. jupyter_client reads "python" as its own interpreter."""
+    argv = [python, "-P", "-m", "warmcell.jupyter.launcher", "-f", "{connection_file}"]
+    return {
+        "argv": argv + (["--image", image] if image else []),
+        "display_name": "Python (warmcell)" if image in (None, "default") else f"Python (warmcell: {image})",
+        "language": "python",
+        "interrupt_mode": "signal",
+        "metadata": {
+            "kernel_provisioner": {"provisioner_name": NAME, "config": {"image": image} if image else {}}
+        },
+    }
+
+
+def logos() -> list[Path]:
+    """From the shared data that the wheel installs."""
+    import site
+
+    for prefix in (sys.prefix, site.getuserbase()):
+        if found := sorted(Path(prefix, "share/jupyter/kernels", NAME).glob("logo-*")):
+            return found
+    return []
+
+
+def install(name: str, image: str | None) -> str:
+    """Install for this user, and return where."""
+    from jupyter_client.kernelspec import KernelSpecManager
+
+    # A Jupyter in another environment hides a spec whose provisioner it lacks. The launcher needs none.
+    portable = {**spec(image, sys.executable), "metadata": {}}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.json").write_text(json.dumps(portable, indent=2) + "\n")
+        for logo in logos():
+            shutil.copy(logo, folder)
+        try:
+            return KernelSpecManager().install_kernel_spec(folder, name, user=True)
+        except OSError as error:
+            raise HostError(f"cannot install the kernelspec: {error}") from error

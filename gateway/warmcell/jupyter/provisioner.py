@@ -1,0 +1,124 @@
+"""The `warmcell` kernel provisioner, for jupyter_client's KernelManager, blocking or async."""
+
+import contextlib
+import functools
+import signal
+import tempfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+from jupyter_client.connect import KernelConnectionInfo
+from jupyter_client.localinterfaces import localhost
+from jupyter_client.manager import KernelManager
+from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
+
+from warmcell import background
+from warmcell.errors import KernelDead, LinkError
+from warmcell.jupyter.bridge import CHANNELS, Endpoints
+from warmcell.jupyter.local import LocalKernel
+from warmcell.kernel.kernel import RESTART_GRACE
+from warmcell.machine import scratch
+from warmcell.settings import Settings
+
+
+class WarmcellProvisioner(KernelProvisionerBase):
+    """One instance serves a manager through all its restarts, keeping the sockets and /workspace."""
+
+    def __init__(
+        self, *, kernel_id: str, kernel_spec: Any, parent: KernelManager, **settings: object
+    ) -> None:
+        super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
+        self.local: LocalKernel | None = None
+        self._manager = parent
+        self._settings = settings
+        self._launched = False
+
+    @property
+    def has_process(self) -> bool:
+        return self._launched
+
+    async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
+        # The host's environment, folder and command line have no meaning in a VM, and stay out of it.
+        return {"cmd": []}
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
+        try:
+            await background.call(self._launch())
+            assert self.local is not None
+            self.connection_info = self._announce(self.local.bridge.endpoints)
+        except BaseException:
+            await self.cleanup()  # the manager does not, after a launch that failed
+            raise
+        self._launched = True
+        return self.connection_info
+
+    async def poll(self) -> int | None:
+        return self.local.exit_code if self.local else 0
+
+    async def wait(self) -> int | None:
+        code = await background.call(self.local.wait()) if self.local else 0
+        self._launched = False
+        return code
+
+    async def send_signal(self, signum: int) -> None:
+        # A manager interrupts before every shutdown, which is no reason to wake a kernel.
+        if self.local and not (signum == signal.SIGINT and self._manager.shutting_down):
+            with contextlib.suppress(KernelDead, LinkError):
+                await background.call(self.local.kernel.signal(signum))
+
+    async def shutdown_requested(self, restart: bool = False) -> None:
+        if self.local:
+            await background.call(self.local.kernel.halt(RESTART_GRACE if restart else 0))
+
+    async def kill(self, restart: bool = False) -> None:
+        # `restart` is not to be trusted here, so the files stay until `cleanup`.
+        await self.shutdown_requested()
+
+    async def terminate(self, restart: bool = False) -> None:
+        await self.shutdown_requested()
+
+    async def cleanup(self, restart: bool = False) -> None:
+        self._launched = False
+        await (self.kill() if restart else background.call(self._close()))
+
+    async def _launch(self) -> None:
+        if self.local:
+            await self.local.restart()
+        else:
+            settings = Settings.load(self._settings, "the kernelspec's config")
+            self.local = await LocalKernel.start(settings, self._endpoints(), self.kernel_id)
+
+    async def _close(self) -> None:
+        if local := self.local:
+            self.local = None
+            await local.close()
+
+    def _endpoints(self) -> Endpoints:
+        """Any local user can subscribe to a TCP iopub socket, so we use one only if asked for an address."""
+        manager, session = self._manager, self._manager.session
+        ports = {channel: getattr(manager, f"{channel}_port") for channel in CHANNELS}
+        transport, ip = str(manager.transport), manager.ip
+        if transport == "tcp" and ip == localhost() and not any(ports.values()):
+            transport, ip = "ipc", str(_socket_folder() / uuid.uuid4().hex[:12])
+        if transport == "ipc":
+            ports = {channel: ports[channel] or number for number, channel in enumerate(CHANNELS, start=1)}
+        return Endpoints(transport, ip, ports, session.key, session.signature_scheme)
+
+    def _announce(self, endpoints: Endpoints) -> KernelConnectionInfo:
+        manager = self._manager
+        manager.transport, manager.ip = endpoints.transport, endpoints.ip
+        for channel, port in endpoints.ports.items():
+            setattr(manager, f"{channel}_port", port)
+        manager.write_connection_file()
+        return manager.get_connection_info()
+
+
+@functools.cache
+def _socket_folder() -> Path:
+    """Private, and with a short path: a socket's may have only 107 bytes."""
+    folder = Path(
+        tempfile.mkdtemp(prefix="warmcell-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
+    )
+    scratch.remove_after_exit(folder)
+    return folder

@@ -1,0 +1,46 @@
+"""A kernel's WebSocket clients, by session id, so that one that reconnects gets what it missed."""
+
+from collections.abc import Callable
+
+from warmcell.errors import LimitExceeded
+from warmcell.kernel.clients import Client, Clients
+
+MAX_CONNECTED = 64
+MAX_AWAY = 4  # sessions for which output is kept; the one that left first is forgotten first
+
+Evict = Callable[[], None]  # closes a WebSocket, which then calls `leave`
+
+
+class Connections:
+    def __init__(self, clients: Clients) -> None:
+        self._clients = clients
+        self._connected: dict[Client, tuple[str, Evict]] = {}
+        self._away: dict[str, Client] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._connected)
+
+    def check_room(self) -> None:
+        if self.count >= MAX_CONNECTED:
+            raise LimitExceeded(f"a kernel may have {MAX_CONNECTED} connections; close one first")
+
+    def join(self, session: str, evict: Evict) -> Client:
+        # A session that dials again has lost its first connection, though we may not have noticed.
+        for other, evict_other in list(self._connected.values()):
+            if session and other == session:
+                evict_other()
+        client = self._away.pop(session, None) or self._clients.add()
+        client.set_away(False)
+        self._connected[client] = (session, evict)
+        return client
+
+    def leave(self, client: Client) -> None:
+        session, _ = self._connected.pop(client)
+        if not session or client.closed:
+            client.close()
+            return
+        client.set_away(True)
+        self._away[session] = client
+        if len(self._away) > MAX_AWAY:
+            self._away.pop(next(iter(self._away))).close()
