@@ -15,7 +15,8 @@ import zmq
 
 from warmcell_guest import system, wire
 from warmcell_guest.calls import Calls
-from warmcell_guest.port import SerialPort
+from warmcell_guest.port import open_port
+from warmcell_guest.system import Identity
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import PORTS, Workload, address
 from warmcell_guest.workspace import Workspace
@@ -25,14 +26,14 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
 class Agent:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, identity: Identity, workspace: Workspace) -> None:
         self._child_events = _watch_children()
         self._workload = Workload()  # forks, so it comes before ZMQ starts its threads
         context = zmq.Context()
         self._sockets = {lane: _connect(context, lane) for lane in PORTS}
         self._lanes = {socket: lane for lane, socket in self._sockets.items()}
-        self._calls = Calls(self._workload, workspace, self._to_kernel)
-        self._port = SerialPort()
+        self._calls = Calls(identity, self._workload, workspace, self._to_kernel)
+        self._port = open_port()
         self._link = wire.Endpoint(host=False)
         self._unwritten = b""
 
@@ -43,7 +44,7 @@ class Agent:
                 if source == self._child_events:
                     self._reap()
                 elif source not in self._lanes:
-                    self._link.receive_data(self._port.read())
+                    self._link.receive_data(self._port.read(source))
                 else:
                     self._relay(self._lanes[source], events)
             while self._link.has_message(Lane.AGENT):
@@ -52,10 +53,10 @@ class Agent:
 
     def _interests(self) -> list[tuple[Any, int]]:
         """Read a socket only while the Link has room: this is how a slow client slows the cell."""
-        interests: list[tuple[Any, int]] = [
-            (self._child_events, _READABLE),
-            (self._port.fileno(), _READABLE | (_WRITABLE if self._unwritten else 0)),
-        ]
+        interests: list[tuple[Any, int]] = [(self._child_events, _READABLE)]
+        for descriptor in self._port.descriptors():
+            blocked = bool(self._unwritten) and descriptor == self._port.stream
+            interests.append((descriptor, _READABLE | _WRITABLE * blocked))
         for lane, socket in self._sockets.items():
             events = _READABLE * self._link.has_room(lane) | _WRITABLE * self._link.has_message(lane)
             interests.append((socket, events))
@@ -131,14 +132,12 @@ def _too_large(lane: Lane, parts: Parts) -> Parts:
     ]
 
 
-def main(workspace_device: str) -> None:
+def main(disks: list[str]) -> None:
     system.boot()
-    workspace = Workspace(workspace_device)
-    workspace.prepare()
-    agent = Agent(workspace)
+    agent = Agent(Identity(), Workspace(disks))
     gc.freeze()
     agent.run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

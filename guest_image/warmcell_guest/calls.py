@@ -9,7 +9,7 @@ import os
 import signal
 from collections.abc import Callable
 
-from warmcell_guest import linux, system
+from warmcell_guest import system
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import Workload
 from warmcell_guest.workspace import Workspace
@@ -25,7 +25,14 @@ _SHUTDOWN_REQUEST = [
 
 
 class Calls:
-    def __init__(self, workload: Workload, workspace: Workspace, to_kernel: Callable[[Lane, Parts], None]):
+    def __init__(
+        self,
+        identity: system.Identity,
+        workload: Workload,
+        workspace: Workspace,
+        to_kernel: Callable[[Lane, Parts], None],
+    ) -> None:
+        self._identity = identity
         self._workload = workload
         self._workspace = workspace
         self._to_kernel = to_kernel
@@ -41,13 +48,20 @@ class Calls:
         return [json.dumps({"id": request["id"], "result": result}, ensure_ascii=False).encode()]
 
     def on_identify(
-        self, entropy: bytes, *, now_ns: int, names: dict[str, str], session: str, env: dict[str, str]
+        self,
+        entropy: bytes,
+        *,
+        now_ns: int,
+        names: dict[str, str],
+        session: str,
+        env: dict[str, str],
+        used_disk: bool,
     ) -> None:
         """Make this clone unique. The host sends it nothing else until this is answered."""
         system.set_clock(now_ns)
-        linux.reseed(entropy)
-        system.set_names(**names)
-        self._workspace.mount()
+        self._identity.renew(entropy, **names)
+        if used_disk:
+            self._workspace.mount_used_disk()
         self._workload.renew_identity(session, env)
 
     def on_wake(self, *, now_ns: int) -> None:

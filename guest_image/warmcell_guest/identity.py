@@ -12,6 +12,7 @@ import ssl
 import sys
 import tempfile
 import threading
+from types import ModuleType
 
 from jupyter_client.session import Session
 
@@ -37,12 +38,20 @@ def serve(hook: socket.socket, session: Session) -> None:
 
 def _renew(session: Session, session_id: str, env: dict[str, str]) -> None:
     """Called after the guest's own generator has been reseeded."""
-    random.seed(os.urandom(32))
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(memoryview(os.urandom(32)).cast("I").tolist())
+    random.seed(int.from_bytes(os.urandom(32)))
+    if "numpy.random" in sys.modules:
+        _reseed_numpy(sys.modules["numpy"])
     tempfile._name_sequence = None  # type: ignore[attr-defined]
     ssl.RAND_add(os.urandom(48), 48)  # reseeds OpenSSL's primary generator, and so each thread's
     multiprocessing.current_process().authkey = os.urandom(32)
     session.session = session_id
     os.environ.update(env)
     os.chdir(workspace.PATH)
+
+
+def _reseed_numpy(numpy: ModuleType) -> None:
+    try:
+        # Far less code to emulate than `seed`, which checks its argument with ufuncs.
+        numpy.random.set_state(("MT19937", memoryview(os.urandom(4 * 624)).cast("I"), 624))
+    except ValueError:  # a hook has installed another bit generator
+        numpy.random.seed()

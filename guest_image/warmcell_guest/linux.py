@@ -25,10 +25,6 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(_libc.mount(*arguments), target)
 
 
-def unmount(target: str) -> None:
-    _checked(_libc.umount2(target.encode(), 0), target)
-
-
 def open_beneath(folder: int, path: str, flags: int) -> int:
     """Open `path` relative to `folder`, failing if `..` or a link would lead out of it."""
     openat2, resolve_beneath = 437, 8
@@ -41,15 +37,11 @@ def access_files_as(user: int) -> None:
     _libc.setfsuid(user)
 
 
-def reseed(entropy: bytes) -> None:
+def reseed(urandom: int, entropy: bytes) -> None:
     """Credit `entropy` and rekey the kernel's generator now; a plain write would only mix it in."""
     add_entropy, reseed_generator = 0x40085203, 0x5207
-    device = os.open("/dev/urandom", os.O_WRONLY)
-    try:
-        fcntl.ioctl(device, add_entropy, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
-        fcntl.ioctl(device, reseed_generator)
-    finally:
-        os.close(device)
+    fcntl.ioctl(urandom, add_entropy, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+    fcntl.ioctl(urandom, reseed_generator)
 
 
 def bring_up_loopback() -> None:

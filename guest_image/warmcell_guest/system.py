@@ -1,7 +1,10 @@
 """The guest's operating system: mounts at boot, and the half of a clone's identity that needs root."""
 
+import mmap
+import os
 import socket
 import time
+import uuid
 from pathlib import Path
 
 from warmcell_guest import linux
@@ -17,10 +20,6 @@ _SYSCTLS = {
     "kernel/printk": 3,  # a fork bomb or an OOM report must not crawl through the serial console
     "vm/stat_interval": 60,
 }
-# The image's /etc links to the first three.
-_HOSTNAME, _HOSTS, _MACHINE_ID, _BOOT_ID = (
-    Path("/run", name) for name in ("hostname", "hosts", "machine-id", "boot_id")
-)
 
 
 def boot() -> None:
@@ -38,17 +37,38 @@ def boot() -> None:
     for name, value in _SYSCTLS.items():
         Path("/proc/sys", name).write_text(str(value))
     linux.bring_up_loopback()
-    set_names(hostname="template", machine_id="uninitialized", boot_id="uninitialized")
-    # The kernel draws its boot id once and keeps it, so a file of ours stands in front.
-    linux.mount(str(_BOOT_ID), "/proc/sys/kernel/random/boot_id", flags=MS_BIND)
 
 
-def set_names(*, hostname: str, machine_id: str, boot_id: str) -> None:
-    socket.sethostname(hostname)
-    _HOSTNAME.write_bytes(f"{hostname}\n".encode())
-    _HOSTS.write_bytes(f"127.0.0.1 localhost {hostname}\n::1 localhost\n".encode())
-    _MACHINE_ID.write_bytes(f"{machine_id}\n".encode())
-    _BOOT_ID.write_bytes(f"{boot_id}\n".encode())
+class Identity:
+    """What names this machine. The files are mapped now, so renaming a clone runs no file system code."""
+
+    def __init__(self) -> None:
+        self._urandom = os.open("/dev/urandom", os.O_WRONLY)
+        placeholders = _identity_files("warmcell-" + "0" * 12, "0" * 32, str(uuid.UUID(int=0)))
+        self._files: dict[str, mmap.mmap] = {}
+        for path, content in placeholders.items():
+            with open(path, "w+b", buffering=0) as file:
+                file.write(content)
+                self._files[path] = mmap.mmap(file.fileno(), 0)
+        # The kernel draws its boot id once and keeps it, so a file of ours stands in front.
+        linux.mount("/run/boot_id", "/proc/sys/kernel/random/boot_id", flags=MS_BIND)
+
+    def renew(self, entropy: bytes, *, hostname: str, machine_id: str, boot_id: str) -> None:
+        """Each name has the length of its placeholder."""
+        linux.reseed(self._urandom, entropy)
+        socket.sethostname(hostname)
+        for path, content in _identity_files(hostname, machine_id, boot_id).items():
+            self._files[path][:] = content
+
+
+def _identity_files(hostname: str, machine_id: str, boot_id: str) -> dict[str, bytes]:
+    """The image's /etc links to the first three."""
+    return {
+        "/run/hostname": f"{hostname}\n".encode(),
+        "/run/hosts": f"127.0.0.1 localhost {hostname}\n::1 localhost\n".encode(),
+        "/run/machine-id": f"{machine_id}\n".encode(),
+        "/run/boot_id": f"{boot_id}\n".encode(),
+    }
 
 
 def set_clock(now_ns: int) -> None:

@@ -28,6 +28,11 @@ WINDOW = 64  # frames that may be in flight on a lane, or waiting to be popped
 MAX_PARTS = 65_536
 FILE_CHUNK = MIB
 
+# On vsock, before any frame: the host dials this port, presents a ticket if need be, and is admitted.
+VSOCK_PORT = 1024
+TICKET_SIZE = 32
+VSOCK_ADMITTED = b"+"
+
 Parts = list[bytes]
 
 

@@ -39,7 +39,6 @@ class Workload:
         _write_connection_file()
         _make_cgroup()
         self._hook, theirs = socket.socketpair()
-        self._hook.settimeout(60)
         self.pid = os.fork()
         if self.pid == 0:
             _become_kernel(theirs)

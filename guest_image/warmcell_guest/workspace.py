@@ -17,20 +17,21 @@ _MAX_LISTING = 256 * KIB
 
 
 class Workspace:
-    def __init__(self, device: str) -> None:
-        self._device = device
+    """A VM has two writable disks, of which a kernel uses one.
+
+    Mounting takes a fifth of a start under emulation. So the template has the first disk mounted
+    already, empty, and a new kernel goes on with its own copy of that. A restarted kernel's disk no
+    longer matches the template's memory: it comes second, and is mounted on top.
+    """
+
+    def __init__(self, disks: list[str]) -> None:
         self._seen: dict[str, tuple[int, int, int]] = {}
-
-    def mount(self) -> None:
-        # The disk is sparse, so its inode tables already read as zeros.
-        flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
-        linux.mount(self._device, PATH, "ext4", flags, "noinit_itable,discard,no_prefetch_block_bitmaps")
-
-    def prepare(self) -> None:
-        """Empty a new disk and leave it unmounted: a clone may be given any disk in its place."""
-        self.mount()
+        empty, self._used = sorted(disks, key=_is_unformatted)
+        _mount(empty)
         os.rmdir(f"{PATH}/lost+found")
-        linux.unmount(PATH)
+
+    def mount_used_disk(self) -> None:
+        _mount(self._used)
 
     def changes(self) -> list[str]:
         """The files that were created or changed since the last call."""
@@ -50,6 +51,17 @@ class Workspace:
             while data:
                 written = os.pwrite(file, data, offset)
                 data, offset = data[written:], offset + written
+
+
+def _is_unformatted(device: str) -> bool:
+    with open(device, "rb", buffering=0) as disk:
+        return not any(disk.read(4096))
+
+
+def _mount(device: str) -> None:
+    # The disk is sparse, so its inode tables already read as zeros.
+    flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
+    linux.mount(device, PATH, "ext4", flags, "noinit_itable,discard,no_prefetch_block_bitmaps")
 
 
 @contextlib.contextmanager

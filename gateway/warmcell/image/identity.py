@@ -8,8 +8,19 @@ from collections.abc import Mapping
 from warmcell.machine.link import Link
 
 
-async def confer(link: Link, *, session: str, env: Mapping[str, str]) -> None:
-    """Give a clone entropy, names, the time and its environment, and have it mount its disk."""
-    machine = uuid.uuid4().hex
-    names = {"hostname": f"warmcell-{machine[:12]}", "machine_id": machine, "boot_id": str(uuid.uuid4())}
-    await link.call("identify", os.urandom(64), now_ns=time.time_ns(), names=names, session=session, env=env)
+async def confer(link: Link, *, session: str, env: Mapping[str, str], used_disk: bool = False) -> None:
+    """Give a clone entropy, names, the time and its environment."""
+    await _identify(
+        link, os.urandom(64), uuid.uuid4(), uuid.uuid4(), session=session, env=env, used_disk=used_disk
+    )
+
+
+async def rehearse(link: Link) -> None:
+    """Take the same steps in a template, with zeros, so that a clone has nothing to load for them."""
+    nobody = uuid.UUID(int=0)
+    await _identify(link, bytes(64), nobody, nobody, session="template", env={}, used_disk=False)
+
+
+async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: object) -> None:
+    names = {"hostname": f"warmcell-{machine.hex[:12]}", "machine_id": machine.hex, "boot_id": str(boot)}
+    await link.call("identify", entropy, now_ns=time.time_ns(), names=names, **rest)

@@ -46,13 +46,15 @@ class Template:
         return dict(self.artifact.facts["kernel_info"])
 
     def make_disk(self, path: Path) -> None:
+        """A copy of the empty disk that the template has mounted."""
+        path.unlink(missing_ok=True)
         sparse.copy(self.artifact / "disk", path)
 
-    async def restore(self, disk: Path, state: State | None = None) -> Machine:
+    async def restore(self, disks: tuple[Path, Path], state: State | None = None) -> Machine:
         """A clone with no identity yet; or, given its `state`, a suspended VM again."""
         await self.artifact.verify()
         await self.image.root.verify()
-        hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disk)
+        hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
         return await self.backend.restore(hardware, state or State((self.artifact / "devices").read_bytes()))
 
 
@@ -67,7 +69,7 @@ async def obtain(recipe: Recipe, image: Image, backend: Backend, size: Size, pro
         await image.boot.verify()
         await image.root.verify()
         with scratch.folder(home) as work:
-            hardware = Hardware(size, work / "memory", image.root / "rootfs", work / "disk")
+            hardware = Hardware(size, work / "memory", image.root / "rootfs", (work / "1", work / "2"))
             kernel_info = await _snapshot(recipe, image, backend, hardware, staging, progress)
             progress("Checking the snapshot")
             await _check(backend, dataclasses.replace(hardware, memory=staging / "memory"), staging)
@@ -87,8 +89,9 @@ async def _snapshot(
     memory_bytes, disk_bytes = hardware.size.memory_mib * MIB, hardware.size.disk_mib * MIB
     sparse.create(hardware.memory, memory_bytes)
     hardware.memory.chmod(0o444)
-    sparse.create(hardware.disk, disk_bytes)
-    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disk})
+    for disk in hardware.disks:
+        sparse.create(disk, disk_bytes)
+    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
 
     machine = await backend.boot(hardware, image.boot / "kernel", image.boot / "initrd")
     async with _linked(machine) as link:
@@ -103,7 +106,7 @@ async def _snapshot(
             sparse.create, staging / "memory", memory_bytes, sparse.nonzero_pages(state.pages)
         )
     (staging / "memory").chmod(0o444)
-    sparse.create(staging / "disk", disk_bytes, sparse.nonzero_pages(sparse.read(hardware.disk)))
+    sparse.create(staging / "disk", disk_bytes, sparse.nonzero_pages(sparse.read(hardware.disks[0])))
     return kernel_info
 
 

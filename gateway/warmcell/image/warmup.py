@@ -6,6 +6,7 @@ from typing import Any
 
 from warmcell import text
 from warmcell.errors import BuildError
+from warmcell.image import identity
 from warmcell.image.recipe import Recipe
 from warmcell.machine.link import Link
 from warmcell.message import Message
@@ -41,7 +42,10 @@ async def warm(link: Link, recipe: Recipe) -> None:
         await run(link, cell, "the warm-up")
     await _request(link, "execute_request", _cell(_TRACEBACK))
     await _request(link, "complete_request", {"code": "os.pa", "cursor_pos": 5})
+    await identity.rehearse(link)
     await run(link, _FORGET, "clearing the warm-up", silent=True)
+    for call in ("changed_files", "cpu_seconds", "flush"):
+        await link.call(call)
 
 
 async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tuple[int, str]:

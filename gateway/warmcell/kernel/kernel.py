@@ -81,7 +81,6 @@ class Kernel:
     async def start(self) -> None:
         """If this fails or is cancelled, nothing is left behind."""
         try:
-            self.template.make_disk(self.folder / "disk")
             await self._step(self._begin)
         except BaseException:
             await self.stop()
@@ -299,7 +298,7 @@ class Kernel:
                 life.activity.touch()
 
     def _new_life(self) -> Life:
-        return Life(self.id, self.template, self.folder / "disk", self.clients)
+        return Life(self.id, self.template, self.folder, self.clients)
 
     def _require_alive(self) -> None:
         if self.state is State.DEAD or self.stopped:

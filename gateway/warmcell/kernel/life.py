@@ -29,7 +29,7 @@ _HALT_PATIENCE = 10.0
 
 
 class Life:
-    def __init__(self, kernel_id: str, template: Template, disk: Path, clients: Clients) -> None:
+    def __init__(self, kernel_id: str, template: Template, folder: Path, clients: Clients) -> None:
         self.link = Link()
         self.activity = Activity()
         self.voice = Voice(template.kernel_info)
@@ -37,7 +37,12 @@ class Life:
         self.suspended_bytes = 0
         self._kernel_id = kernel_id
         self._template = template
-        self._disk = disk
+        self._folder = folder
+        # See the guest's Workspace for why there are two, and why their order matters.
+        self._used_disk = (folder / "disk").exists()
+        self._disks = (
+            (folder / "spare", folder / "disk") if self._used_disk else (folder / "disk", folder / "spare")
+        )
         self._clients = clients
         self._snapshot: Snapshot | None = None
         self._relays: list[asyncio.Task[None]] = []
@@ -48,9 +53,12 @@ class Life:
         return self.link.exit.explanation if self.link.exit else self.link.fault
 
     async def begin(self, env: Mapping[str, str]) -> None:
-        self.machine = await self._template.restore(self._disk)
+        if not self._used_disk:
+            self._template.make_disk(self._folder / "disk")
+        self._template.make_disk(self._folder / "spare")
+        self.machine = await self._template.restore(self._disks)
         await self.link.dial(await self.machine.open_link())
-        await identity.confer(self.link, session=self.voice.session, env=env)
+        await identity.confer(self.link, session=self.voice.session, env=env, used_disk=self._used_disk)
         self._relays = [waiting.spawn(self._relay(lane)) for lane in Lane if lane is not Lane.AGENT]
         self.activity.touch()
 
@@ -60,7 +68,7 @@ class Life:
 
         assert self.machine is not None
         snapshot = Snapshot(
-            self._disk.with_name("snapshot"), self._template.home, self._kernel_id, self._template.id
+            self._folder / "snapshot", self._template.home, self._kernel_id, self._template.id
         )
         await self.link.call("flush")  # so that the disk is whole without the memory
         await self.link.quiesce()
@@ -81,7 +89,7 @@ class Life:
     async def resume(self) -> None:
         """If this fails and the life is not `over`, it is still suspended, and can be tried again."""
         assert self._snapshot is not None
-        self.machine = await self._template.restore(self._disk, await waiting.in_thread(self._snapshot.read))
+        self.machine = await self._template.restore(self._disks, await waiting.in_thread(self._snapshot.read))
         self._discard_snapshot()  # the guest is running, so its disk may no longer match
         with self._fatal():
             await self._redial()

@@ -13,6 +13,17 @@ from warmcell_guest.wire import MIB
 
 MAX_DEVICE_STATE = 16 * MIB
 
+# Where a VMM finds its files, in its jail. Snapshots remember these paths.
+MEMORY, ROOTFS, KERNEL, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
+DISKS = ("/vm/disk1", "/vm/disk2")
+
+KERNEL_ARGUMENTS = (
+    "console=ttyS0 quiet panic=-1 nowatchdog",
+    "transparent_hugepage=never",  # one touched byte must not add 2 MiB to a snapshot
+    "tsc=reliable no_timer_check",  # a busy host would fail the guest's checks of its clocks
+    "audit=0 psi=0 lsm=yama preempt=none",  # work on every system call, for what the guest does not use
+)
+
 _VMM_OVERHEAD = 512 * MIB  # its own heap, translated code, and the disks' page cache
 
 
@@ -30,12 +41,12 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """What a VM is made of. Only `disk` is ever written."""
+    """What a VM is made of. Only `disks` are ever written."""
 
     size: Size
     memory: Path  # mapped copy-on-write, so every VM that starts from it shares its pages
     rootfs: Path
-    disk: Path
+    disks: tuple[Path, Path]
 
 
 @dataclasses.dataclass(frozen=True)

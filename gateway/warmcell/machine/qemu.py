@@ -12,7 +12,19 @@ from qemu.qmp import QMPClient, QMPError
 
 from warmcell import text, waiting
 from warmcell.errors import MachineError
-from warmcell.machine.base import MAX_DEVICE_STATE, Backend, Hardware, Machine, State
+from warmcell.machine.base import (
+    DISKS,
+    INITRD,
+    KERNEL,
+    KERNEL_ARGUMENTS,
+    MAX_DEVICE_STATE,
+    MEMORY,
+    ROOTFS,
+    Backend,
+    Hardware,
+    Machine,
+    State,
+)
 from warmcell.machine.jail import Confinement, Jail, refusal
 from warmcell.machine.memory import MappedMemory
 from warmcell_guest.wire import MIB
@@ -21,16 +33,8 @@ from warmcell_guest.wire import MIB
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 _PATIENCE = 60.0
-_MEMORY, _ROOTFS, _DISK, _KERNEL, _INITRD = (
-    f"/vm/{name}" for name in ("memory", "rootfs", "disk", "kernel", "initrd")
-)
 _SAVE_SET, _LOAD_SET = 1, 2
 
-_KERNEL_ARGUMENTS = [
-    "console=ttyS0 quiet reboot=t panic=-1 nowatchdog",
-    "transparent_hugepage=never",  # one touched byte must not add 2 MiB to a snapshot
-    "tsc=reliable no_timer_check",  # a busy host would fail the guest's checks of its clocks
-]
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
@@ -44,7 +48,7 @@ class QemuMachine(Machine):
         owned: contextlib.ExitStack,
     ) -> None:
         super().__init__(jail)
-        self.memory = MappedMemory(jail.pid, _MEMORY, hardware.size.memory_mib * MIB)
+        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
         self._link = link
         self._saved_devices = saved_devices
         self._monitor = QMPClient()
@@ -127,9 +131,9 @@ class Qemu(Backend):
 
     async def boot(self, hardware: Hardware, kernel: Path, initrd: Path) -> Machine:
         # An emulator does not speculate, so there the guest's defences against that only cost time.
-        command_line = " ".join([*_KERNEL_ARGUMENTS, "mitigations=off"])
-        options = ["-kernel", _KERNEL, "-initrd", _INITRD, "-append", command_line]
-        async with self._launched(hardware, options, {_KERNEL: kernel, _INITRD: initrd}) as machine:
+        command_line = " ".join([*KERNEL_ARGUMENTS, "reboot=t", "mitigations=off"])
+        options = ["-kernel", KERNEL, "-initrd", INITRD, "-append", command_line]
+        async with self._launched(hardware, options, {KERNEL: kernel, INITRD: initrd}) as machine:
             return machine
 
     async def restore(self, hardware: Hardware, state: State) -> Machine:
@@ -157,8 +161,8 @@ class Qemu(Backend):
                 [*self._command(hardware, their_monitor, their_link, save, load), *options],
                 Confinement(
                     self._tools / "usr",
-                    read_only={_MEMORY: hardware.memory, _ROOTFS: hardware.rootfs, **files},
-                    writable={_DISK: hardware.disk},
+                    read_only={MEMORY: hardware.memory, ROOTFS: hardware.rootfs, **files},
+                    writable=dict(zip(DISKS, hardware.disks, strict=True)),
                     descriptors=[their_monitor, their_link, save, load],
                     limits=hardware.size.limits,
                 ),
@@ -175,6 +179,7 @@ class Qemu(Backend):
     def _command(self, hardware: Hardware, monitor: int, link: int, save: int, load: int) -> list[str]:
         memory = f"{hardware.size.memory_mib}M"
         drive = "if=none,format=raw,file.locking=off"
+        disk = f"{drive},cache=unsafe,discard=unmap,werror=report"
         return [
             "/usr/bin/qemu-system-x86_64",
             *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
@@ -182,11 +187,11 @@ class Qemu(Backend):
             *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
             *("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off"),
             *("-smp", str(hardware.size.cpus), "-m", memory),
-            *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={_MEMORY},readonly=on,rom=off"),
-            *("-drive", f"{drive},id=root,file={_ROOTFS},readonly=on"),
+            *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={MEMORY},readonly=on,rom=off"),
+            *("-drive", f"{drive},id=root,file={ROOTFS},readonly=on"),
             *("-device", "virtio-blk-device,drive=root"),
-            *("-drive", f"{drive},id=disk,file={_DISK},cache=unsafe,discard=unmap,werror=report"),
-            *("-device", "virtio-blk-device,drive=disk"),
+            *("-drive", f"{disk},id=first,file={DISKS[0]}", "-device", "virtio-blk-device,drive=first"),
+            *("-drive", f"{disk},id=second,file={DISKS[1]}", "-device", "virtio-blk-device,drive=second"),
             *("-chardev", f"socket,id=link,fd={link}"),
             *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=link"),
             *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
