@@ -15,12 +15,13 @@ from warmcell_guest.wire import Lane
 PATIENCE = 900  # seconds for one cell, which under emulation may import a great deal
 
 _EXERCISES = ("import os; print('warm'); os.system('true')", "[1, {'a': 2.5}]")
+_COMPLETIONS = ("os.pa", "zi")  # IPython completes an attribute itself, and a name with Jedi
 _TRACEBACK = "def fail(): return 1 / 0\nfail()"
 _FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up()"
 
 
 def inputs(recipe: Recipe) -> object:
-    return [recipe.preload, recipe.ready_cells, _EXERCISES, _TRACEBACK, _FORGET]
+    return [recipe.preload, recipe.ready_cells, _EXERCISES, _COMPLETIONS, _TRACEBACK, _FORGET]
 
 
 async def greet(link: Link) -> dict[str, Any]:
@@ -41,7 +42,8 @@ async def warm(link: Link, recipe: Recipe) -> None:
     for cell in _EXERCISES:
         await run(link, cell, "the warm-up")
     await _request(link, "execute_request", _cell(_TRACEBACK))
-    await _request(link, "complete_request", {"code": "os.pa", "cursor_pos": 5})
+    for code in _COMPLETIONS:
+        await _request(link, "complete_request", {"code": code, "cursor_pos": len(code)})
     await identity.rehearse(link)
     await run(link, _FORGET, "clearing the warm-up", silent=True)
     for call in ("changed_files", "cpu_seconds", "flush"):

@@ -8,9 +8,9 @@ import dataclasses
 import hashlib
 import hmac
 import logging
-import os
 import time
 from collections import deque
+from pathlib import Path
 from typing import cast
 
 import zmq
@@ -43,6 +43,11 @@ class Endpoints:
         separator = ":" if self.transport == "tcp" else "-"
         return f"{self.transport}://{self.ip}{separator}{self.ports[channel]}"
 
+    @property
+    def paths(self) -> list[Path]:
+        """Of the sockets, if they are files."""
+        return [Path(f"{self.ip}-{port}") for port in self.ports.values() if self.transport == "ipc"]
+
 
 class Bridge:
     def __init__(self, kernel: Kernel, endpoints: Endpoints) -> None:
@@ -67,13 +72,6 @@ class Bridge:
             waiting.spawn(self._welcome_subscribers()),
             waiting.spawn(self._echo_heartbeats()),
         ]
-
-    def rebind(self) -> None:
-        """A KernelManager unlinks IPC sockets even for a restart, which would shut new clients out."""
-        for channel in CHANNELS if self.endpoints.transport == "ipc" else ():
-            if not os.path.exists(self.endpoints.address(channel).removeprefix("ipc://")):
-                self._sockets[channel].unbind(self.endpoints.address(channel))
-                self._bind(channel)
 
     async def close(self) -> None:
         """Send what is waiting, such as a shutdown_reply, to those who are reading."""

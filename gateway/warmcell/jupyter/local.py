@@ -35,10 +35,6 @@ class LocalKernel:
         await self.kernel.changes.until(lambda: self.exit_code is not None)
         return self.kernel.exit_code
 
-    async def restart(self) -> None:
-        self.bridge.rebind()
-        await self.kernel.restart()
-
     async def close(self) -> None:
         async def both() -> None:
             await self.kernel.stop()

@@ -83,16 +83,27 @@ class WarmcellProvisioner(KernelProvisionerBase):
         await (self.kill() if restart else background.call(self._close()))
 
     async def _launch(self) -> None:
+        """A manager unlinks IPC sockets even for a restart. Binding again would drop the clients that
+        are connected, so each socket has a second name to be linked back from.
+        """
         if self.local:
-            await self.local.restart()
+            for path in self.local.bridge.endpoints.paths:
+                with contextlib.suppress(FileExistsError):
+                    path.hardlink_to(f"{path}.kept")
+            await self.local.kernel.restart()
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
             self.local = await LocalKernel.start(settings, self._endpoints(), self.kernel_id)
+            for path in self.local.bridge.endpoints.paths:
+                Path(f"{path}.kept").unlink(missing_ok=True)
+                Path(f"{path}.kept").hardlink_to(path)
 
     async def _close(self) -> None:
         if local := self.local:
             self.local = None
             await local.close()
+            for path in local.bridge.endpoints.paths:
+                Path(f"{path}.kept").unlink(missing_ok=True)
 
     def _endpoints(self) -> Endpoints:
         """Any local user can subscribe to a TCP iopub socket, so we use one only if asked for an address."""

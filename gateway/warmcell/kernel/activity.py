@@ -1,7 +1,8 @@
 """What a kernel is doing, as far as its messages show.
 
 `execution_state` cannot say: every control or subshell request ends in an `idle` of its own, even in
-the middle of a cell. So each request is followed from when we send it until its own `idle`.
+the middle of a cell. So each request is followed from when we send it until its own `idle`
+and its reply, which travel on different lanes.
 """
 
 import dataclasses
@@ -39,6 +40,8 @@ class Request:
     type: str
     lane: Lane
     begun: bool = False
+    idle: bool = False
+    replied: bool = False
 
 
 class Activity:
@@ -57,22 +60,31 @@ class Activity:
 
     @property
     def working(self) -> list[Request]:
-        return [request for request in self.pending.values() if request.begun and request.type not in POLLS]
+        return [
+            request
+            for request in self.pending.values()
+            if request.begun and not request.idle and request.type not in POLLS
+        ]
 
     def sending(self, message: Message) -> None:
         if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:
             raise LimitExceeded(f"the kernel already has {MAX_PENDING} requests waiting; let it catch up")
         self._follow_comms(message)
         if message.lane is not Lane.STDIN and len(self.pending) < 2 * MAX_PENDING:
-            self.pending[message.id] = Request(message.header, message.type, message.lane)
+            needs_no_reply = not message.type.endswith("_request")
+            self.pending[message.id] = Request(
+                message.header, message.type, message.lane, replied=needs_no_reply
+            )
         if message.type not in POLLS:
             self.touch()
 
     def received(self, message: Message) -> None:
         request = self.pending.get(message.parent_id or "")
-        if message.type == "status" and request:
-            request.begun = True
-            if message.read(Status).execution_state == "idle":
+        if request:
+            if message.type == "status":
+                request.begun, request.idle = True, message.read(Status).execution_state == "idle"
+            request.replied |= message.lane is request.lane
+            if request.idle and request.replied:
                 del self.pending[message.parent_id or ""]
         self._follow_comms(message)
         is_poll = request.type in POLLS if request else message.type.replace("_reply", "_request") in POLLS

@@ -13,6 +13,7 @@ from warmcell.message import Message
 from warmcell_guest.wire import Lane
 
 INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
+_REPLY_PATIENCE = 3.0  # after `idle`
 
 
 async def execute(
@@ -80,7 +81,16 @@ class _Run:
 
     async def _collect(self, request: Message) -> None:
         collector = self._collector
-        while not (collector.idle and collector.replied) and (message := await self._client.receive()):
+        while not (collector.idle and collector.replied):
+            try:
+                message = await asyncio.wait_for(
+                    self._client.receive(), _REPLY_PATIENCE if collector.idle else None
+                )
+            except TimeoutError:
+                collector.give_up_on_reply()
+                return
+            if not message:
+                return
             if message.parent_id == request.id:
                 try:
                     event = collector.add(message)

@@ -113,6 +113,11 @@ class Collector:
                 return self._add_result(message)
         return None
 
+    def give_up_on_reply(self) -> None:
+        """ipykernel sends none if an interrupt lands just before or after the cell's own code."""
+        self.replied, self.execution.status = True, "error"
+        self.execution.error = self.execution.error or Error("KeyboardInterrupt", "")
+
     def finish(self) -> Execution:
         self.execution.stdout, self.execution.stderr = ("".join(pieces) for pieces in self._streams.values())
         return self.execution

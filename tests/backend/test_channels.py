@@ -1,0 +1,65 @@
+"""Each of Jupyter's channels, through the Link."""
+
+import hashlib
+import os
+
+from helpers import Peer, printed, reply, run, value
+from warmcell_guest.wire import MIB, Lane
+
+ECHO = """
+import comm, hashlib
+def on_open(channel, message):
+    channel.send({"sha": hashlib.sha256(message["buffers"][0]).hexdigest()}, buffers=message["buffers"])
+comm.get_comm_manager().register_target("echo", on_open)
+"""
+
+
+async def test_shell_and_iopub(kernel):
+    peer = Peer(kernel)
+    messages = await peer.answers(await peer.execute("print('héllo'); 6 * 7"))
+    kinds = [message.type for message in messages if message.lane is Lane.IOPUB]
+    assert kinds == ["status", "execute_input", "stream", "execute_result", "status"]
+    assert (printed(messages), reply(messages)["status"]) == ("héllo\n", "ok")
+
+
+async def test_stdin_goes_to_the_client_that_asked(kernel):
+    asker, bystander = Peer(kernel), Peer(kernel)
+    request = await asker.execute("print(input('name? ').upper())", allow_stdin=True)
+    assert (await asker.next("input_request")).read(dict)["prompt"] == "name? "
+    await asker.send("input_reply", {"value": "ada"}, Lane.STDIN)
+    assert printed(await asker.answers(request)) == "ADA\n"
+    bystander.client.close()
+    overheard = [message async for message in drain(bystander)]
+    assert {message.lane for message in overheard} == {Lane.IOPUB}
+
+
+async def drain(peer):
+    while message := await peer.receive():
+        yield message
+
+
+async def test_control_answers_during_a_cell(kernel):
+    peer = Peer(kernel)
+    await peer.execute("import time; print('asleep', flush=True); time.sleep(1000)")
+    await peer.next("stream")
+    answer = reply(await peer.answers(await peer.send("list_subshell_request", lane=Lane.CONTROL)))
+    assert answer["subshell_id"] == []
+    assert kernel.execution_state == "busy"  # though the control request has just published an idle
+
+
+async def test_a_large_message_each_way(kernel):
+    data, peer = os.urandom(32 * MIB), Peer(kernel)
+    await run(kernel, ECHO)
+    await peer.send("comm_open", {"comm_id": "c", "target_name": "echo", "data": {}}, buffers=[data, b""])
+    echo = await peer.next("comm_msg")
+    assert echo.read(dict)["data"]["sha"] == hashlib.sha256(data).hexdigest()
+    assert echo.buffers == [data, b""]
+
+
+async def test_interrupt_stops_the_cell_and_keeps_the_state(kernel):
+    peer = Peer(kernel)
+    request = await peer.execute("kept = 1\nprint('go', flush=True)\nwhile True: pass")
+    await peer.next("stream")
+    await kernel.signal()
+    assert reply(await peer.answers(request))["ename"] == "KeyboardInterrupt"
+    assert await value(kernel, "kept") == 1

@@ -1,0 +1,60 @@
+import asyncio
+import contextlib
+import os
+
+import hypothesis
+import pytest
+
+from gateways import Gateway
+from helpers import vmms, wait_for
+from warmcell.image.prepare import prepare
+from warmcell.kernel.kernel import Kernel
+from warmcell.settings import Settings
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_jupyter_folders(tmp_path_factory):
+    """Keep the developer's kernelspecs and configuration out of the tests, and the tests out of them."""
+    for name in ("JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+    config = tmp_path_factory.mktemp("config") / "config.toml"
+    config.touch()
+    os.environ["WARMCELL_CONFIG"] = str(config)
+
+
+@pytest.fixture(autouse=True)
+def _no_vm_is_left():
+    before = set(vmms())
+    yield
+    wait_for(lambda: set(vmms()) <= before)
+
+
+@pytest.fixture(scope="session")
+def settings():
+    return Settings.load()
+
+
+@pytest.fixture(scope="session")
+def template(settings):
+    return asyncio.run(prepare(settings))
+
+
+@pytest.fixture
+async def start(template):
+    """Starts kernels, and stops them after the test."""
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda **options: stack.enter_async_context(Kernel(template, **options))
+
+
+@pytest.fixture
+async def kernel(start):
+    return await start()
+
+
+@pytest.fixture(scope="module")
+def gateway(template, tmp_path_factory):
+    with Gateway(tmp_path_factory.mktemp("gateway")) as running:
+        yield running

@@ -1,0 +1,124 @@
+"""A real `warmcell serve`, and a WebSocket client that frames messages with Jupyter Server's own code."""
+
+import contextlib
+import json
+import re
+import subprocess
+
+import httpx
+from jupyter_client.jsonutil import json_default
+from jupyter_client.session import Session
+from jupyter_server.services.kernels.connection import base as framing
+from websockets.sync.client import connect
+
+from helpers import DEADLINE, WARMCELL
+
+V1 = "v1.kernel.websocket.jupyter.org"
+
+
+class Server:
+    """Anything that speaks Jupyter's kernel API."""
+
+    def __init__(self, url, token):
+        self.url, self.token = url, token
+        self.http = httpx.Client(base_url=url, headers={"Authorization": f"token {token}"}, timeout=DEADLINE)
+
+    @contextlib.contextmanager
+    def kernel(self, **body):
+        created = self.http.post("/api/kernels", json=body)
+        assert created.status_code == 201, created.text
+        try:
+            yield f"/api/kernels/{created.json()['id']}"
+        finally:
+            self.http.delete(f"/api/kernels/{created.json()['id']}")
+
+    @contextlib.contextmanager
+    def channels(self, kernel, session="s", protocol=None, **options):
+        url = f"{self.url.replace('http', 'ws', 1)}{kernel}/channels?session_id={session}&token={self.token}"
+        with connect(
+            url, subprotocols=protocol and [protocol], max_size=None, close_timeout=1, **options
+        ) as socket:
+            assert socket.subprotocol == protocol
+            yield Channels(socket)
+
+
+class Gateway(Server):
+    def __init__(self, folder, *flags):
+        self.log = folder / "gateway.log"
+        with self.log.open("w") as log:
+            command = [*WARMCELL, "serve", "--port", "0", *flags]
+            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+        banner = self.process.stdout.readline() + self.process.stdout.readline()
+        assert "token" in banner, self.log.read_text()
+        super().__init__(re.search(r"http://\S+", banner)[0], re.search(r"token: (\S+)", banner)[1])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        self.process.communicate(timeout=DEADLINE)
+        assert self.process.returncode == 0
+        assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        assert self.token not in self.log.read_text()
+
+    def execute(self, kernel, code, **body):
+        return self.http.post(f"{kernel}/execute", json={"code": code, **body}).json()
+
+    def state(self, kernel):
+        return self.http.get(kernel).json()["warmcell"]["state"]
+
+
+class Channels:
+    def __init__(self, socket):
+        self.socket = socket
+        self.session = Session()
+
+    def send(self, kind, content, channel="shell", buffers=()):
+        message = self.session.msg(kind, content)
+        if self.socket.subprotocol == V1:
+            parts = [
+                self.session.pack(message[key]) for key in ("header", "parent_header", "metadata", "content")
+            ]
+            self.socket.send(framing.serialize_msg_to_ws_v1([*parts, *buffers], channel))
+        elif buffers:
+            self.socket.send(
+                framing.serialize_binary_message({**message, "channel": channel, "buffers": buffers})
+            )
+        else:
+            self.socket.send(json.dumps({**message, "channel": channel}, default=json_default))
+        return message["msg_id"]
+
+    def execute(self, code, **options):
+        return self.send("execute_request", {"code": code, "silent": False, **options})
+
+    def receive(self):
+        frame = self.socket.recv(DEADLINE)
+        if self.socket.subprotocol != V1:
+            return json.loads(frame) if isinstance(frame, str) else framing.deserialize_binary_message(frame)
+        channel, parts = framing.deserialize_msg_from_ws_v1(frame)
+        message = dict(
+            zip(("header", "parent_header", "metadata", "content"), map(json.loads, parts[:4]), strict=True)
+        )
+        return {
+            **message,
+            "msg_type": message["header"]["msg_type"],
+            "channel": channel,
+            "buffers": parts[4:],
+        }
+
+    def next(self, kind, **content):
+        while True:
+            message = self.receive()
+            if message["msg_type"] == kind and content.items() <= message["content"].items():
+                return message
+
+    def printed(self, request):
+        pieces = []
+        while True:
+            message = self.receive()
+            if message["parent_header"].get("msg_id") == request:
+                if message["content"].get("execution_state") == "idle":
+                    return "".join(pieces)
+                pieces.append(message["content"].get("text", ""))

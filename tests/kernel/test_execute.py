@@ -1,0 +1,108 @@
+"""Running a cell for a caller that is not a Jupyter client."""
+
+import asyncio
+import io
+
+import pytest
+
+from helpers import Peer, reply, run, until, value
+from warmcell.errors import GuestError
+from warmcell.kernel import execute as module
+from warmcell.kernel import execution, files
+from warmcell.kernel.execute import execute
+
+
+async def test_streams_results_and_files(kernel):
+    await run(kernel, "open('old', 'w').close(); open('changed', 'w').close()")
+    result = await run(
+        kernel,
+        "import os, sys; print('out'); print('err', file=sys.stderr); os.mkdir('d')\n"
+        "for name in ('changed', 'd/né'): open(name, 'w').write('1')\n"
+        "shown = display('first', display_id=True); shown.update('second'); 1 + 1",
+    )
+    assert (result.stdout, result.stderr, result.text, result.execution_count) == ("out\n", "err\n", "2", 2)
+    assert [(item.data["text/plain"], item.main) for item in result.results] == [
+        ("'second'", False),
+        ("2", True),
+    ]
+    assert result.files == ["changed", "d/né"]
+
+
+async def test_an_error_is_data_with_no_colour_codes(kernel):
+    result = await execute(kernel, "1 / 0")
+    assert (result.status, result.error.name, result.text) == ("error", "ZeroDivisionError", None)
+    assert "1 / 0" in "".join(result.error.traceback)
+    assert "\x1b" not in "".join(result.error.traceback)
+    assert (await execute(kernel, "input()")).error.name == "StdinNotImplementedError"
+
+
+async def test_text_that_json_has_trouble_with(kernel):
+    result = await run(kernel, r"print('a\udc80b'); display({'application/json': [float('nan')]}, raw=True)")
+    assert result.stdout.replace("\ufffd", "?") == "a?b\n"
+    assert len(result.results) == 1
+
+
+async def test_a_timeout_interrupts_and_keeps_the_state(kernel):
+    await run(kernel, "x = 7")
+    result = await execute(kernel, "while True: pass", timeout=0.2)
+    assert (result.status, result.error.name) == ("timeout", "TimeoutError")
+    assert await value(kernel, "x") == 7
+
+
+async def test_a_cell_that_will_not_stop_restarts_the_kernel(kernel, monkeypatch):
+    monkeypatch.setattr(module, "INTERRUPTS", 1)
+    await run(kernel, "x = 7; import signal")
+    deaf = asyncio.Event()
+
+    async def listener(_):
+        deaf.set()
+
+    code = "signal.signal(2, signal.SIG_IGN); print(flush=True)\nwhile True: pass"
+    result = await execute(kernel, code, timeout=5, listener=listener)
+    assert (deaf.is_set(), result.status) == (True, "timeout")
+    assert "restarted" in result.error.value
+    assert await value(kernel, "'x' in dir()") is False
+
+
+async def test_cancelling_interrupts_the_cell(kernel):
+    await run(kernel, "x = 1")
+    task = asyncio.create_task(execute(kernel, "while True: pass"))
+    await until(lambda: kernel.execution_state == "busy")
+    task.cancel()
+    assert await value(kernel, "x") == 1
+    assert task.cancelled()
+
+
+async def test_concurrent_calls_get_their_own_output(kernel):
+    results = await asyncio.gather(*(run(kernel, f"print({n}); open('{n}', 'w').close()") for n in range(5)))
+    assert [(result.stdout, result.files) for result in results] == [(f"{n}\n", [f"{n}"]) for n in range(5)]
+
+
+async def test_a_timeout_never_interrupts_another_clients_cell(kernel):
+    peer = Peer(kernel)
+    theirs = await peer.execute("import time; time.sleep(3)")
+    assert (await execute(kernel, "1", timeout=2)).status == "ok"
+    assert reply(await peer.answers(theirs))["status"] == "ok"
+
+
+async def test_output_past_the_limits_is_cut_and_marked(kernel, monkeypatch):
+    monkeypatch.setattr(execution, "MAX_STREAM", 10)
+    monkeypatch.setattr(execution, "MAX_RESULTS", 3000)
+    result = await run(kernel, "print('x' * 11)")
+    assert (result.stdout, result.truncated) == ("x" * 10, True)
+    result = await run(kernel, "for n in range(9): display(n)")
+    assert (len(result.results), result.truncated) == (2, True)
+
+
+async def test_files_go_in_and_out_whole_and_belong_to_the_user(kernel):
+    for data in (bytes(range(256)) * 9000, b""):
+        await files.write(kernel, "données.bin", io.BytesIO(data))
+        assert b"".join([chunk async for chunk in files.read(kernel, "données.bin")]) == data
+    assert await value(kernel, "import os\nos.stat('données.bin').st_uid == os.getuid()")
+
+
+@pytest.mark.parametrize("path", ["../etc/passwd", "/etc/passwd", "link", "pipe", "."])
+async def test_only_plain_files_inside_the_workspace_can_be_read(kernel, path):
+    await run(kernel, "import os; os.symlink('/etc/passwd', 'link'); os.mkfifo('pipe')")
+    with pytest.raises(GuestError):
+        await anext(files.read(kernel, path))
