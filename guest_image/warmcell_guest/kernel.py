@@ -42,9 +42,10 @@ class App(IPKernelApp):
 def forget_warm_up() -> None:
     """Run as the template's last cell: what the user meets must look like a new kernel."""
     shell = App.instance().shell
-    assert shell is not None and shell.history_manager is not None
+    assert shell is not None
     shell.reset(new_session=True)
     history = shell.history_manager
+    assert history is not None
     with history.db:
         history.db.execute("DELETE FROM history")
     history.session_number = 0  # the only one, and what IPython calls the current one in a range

@@ -2,9 +2,8 @@
 
 import platform
 import shutil
-from collections.abc import Awaitable, Callable
 
-from warmcell.audit.report import Check, Report
+from warmcell.audit.report import Check, Report, attempt
 from warmcell.errors import HostError, WarmcellError
 from warmcell.image import fetch, images, inventory
 from warmcell.machine import cgroup, jail, memory
@@ -17,22 +16,15 @@ _SPACE_TO_BUILD = 4 << 30
 async def examine(settings: Settings) -> Report:
     backend = {"backend": Qemu.name, "accelerator": Qemu.accelerator, "transport": Qemu.transport}
     checks = [
-        await _attempt("host", _host),
-        await _attempt("jail", _jail),
-        _caps(),
+        await attempt("host", _host()),
+        await attempt("jail", _jail()),
+        caps(),
         Check("backend", "ok", "qemu with emulation (tcg), which runs on any x86-64 host"),
-        await _attempt("builder", _builder),
+        await attempt("builder", _builder()),
         _space(settings),
         _image(settings),
     ]
     return Report.of(checks, settings.image, backend)
-
-
-async def _attempt(name: str, check: Callable[[], Awaitable[str]]) -> Check:
-    try:
-        return Check(name, "ok", await check())
-    except WarmcellError as error:
-        return Check(name, "fail", str(error))
 
 
 async def _host() -> str:
@@ -52,7 +44,7 @@ async def _builder() -> str:
     return "mmdebstrap is installed"
 
 
-def _caps() -> Check:
+def caps() -> Check:
     if missing := [name for name in cgroup.CONTROLLERS if name not in cgroup.parents()]:
         return Check("cgroups", "warn", f"VMMs get no cap on {', '.join(missing)}; to have one, {cgroup.FIX}")
     return Check("cgroups", "ok", "each VMM's CPU, memory and processes are capped")

@@ -17,3 +17,80 @@ if "numpy.random" in sys.modules:
     found["numpy.random"] = sys.modules["numpy.random"].rand()
 found
 """
+
+# The rest are templates for `str.format`.
+
+SEND = """
+import contextlib, socket
+with contextlib.suppress(OSError), socket.socket(type=socket.{kind}) as caller:
+    caller.settimeout(5)
+    caller.connect(("127.0.0.1", {port}))
+    caller.send(b"out")
+[name for _, name in socket.if_nameindex()]
+"""
+
+READ = """
+import contextlib
+found = ""
+with contextlib.suppress(OSError), open({path!r}) as file:
+    found = file.read()
+found
+"""
+
+ENVIRONMENT = """
+import os
+repr(dict(os.environ)) + open("/proc/self/environ", errors="replace").read() + open("/proc/cmdline").read()
+"""
+
+SYSTEM_CALLS = """
+import ctypes
+libc = ctypes.CDLL(None, use_errno=True)
+def error(*arguments):
+    return ctypes.get_errno() if libc.syscall(*map(ctypes.c_long, arguments)) < 0 else 0
+{{name: error(*arguments, 0, 0, 0, 0) for name, arguments in {calls!r}.items()}}
+"""
+
+FORK_BOMB = """
+import subprocess, sys
+subprocess.run([sys.executable, "-S", "-c", '''
+import os, _signal
+_signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+marker = os.open({marker!r}, os.O_WRONLY | os.O_CREAT)
+while True:
+    try:
+        os.fork()
+    except BlockingIOError:
+        os.pwrite(marker, b"!", 0)
+'''])
+"""
+
+FILL_MEMORY = """
+import mmap
+hoard = [mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) for _ in range({mib})]
+"""
+
+FILL_DISK = """
+import os
+with open("filler", "wb") as file:
+    try:
+        os.posix_fallocate(file.fileno(), 0, {size})
+        found = 0
+    except OSError as error:
+        found = error.errno
+found, bool(os.statvfs("/usr").f_flag & os.ST_RDONLY)
+"""
+
+PLACES = ("/workspace", "/tmp", "/var/tmp", "/dev/shm", "~")
+
+LEAVE = """
+import os
+for place in {places!r}:
+    open(os.path.join(os.path.expanduser(place), {name!r}), "w").close()
+globals()[{name!r}] = os.sync()
+"""
+
+LOOK = """
+import os
+found = [place for place in {places!r} if {name!r} in os.listdir(os.path.expanduser(place))]
+found + ["memory"] * ({name!r} in globals())
+"""

@@ -1,14 +1,25 @@
 """What `doctor` and `verify` find."""
 
+from collections.abc import Awaitable
 from typing import Literal
 
 import msgspec
+
+from warmcell.errors import WarmcellError
 
 
 class Check(msgspec.Struct):
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str
+
+
+async def attempt(name: str, check: Awaitable[str]) -> Check:
+    """`check` returns what it found in order, or raises what it did not."""
+    try:
+        return Check(name, "ok", await check)
+    except WarmcellError as error:
+        return Check(name, "fail", str(error))
 
 
 class Report(msgspec.Struct):

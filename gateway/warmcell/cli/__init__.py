@@ -2,7 +2,7 @@
 
 import click
 
-from warmcell.cli import doctor, image, kernelspec, run, serve
+from warmcell.cli import audit, image, kernelspec, run, serve
 from warmcell.cli.common import Group
 
 
@@ -12,5 +12,5 @@ def main() -> None:
     """Jupyter kernels in warm microVMs, with no network, asleep when idle."""
 
 
-for command in (run.run, serve.serve, image.image, kernelspec.kernelspec, doctor.doctor):
+for command in (run.run, serve.serve, image.image, kernelspec.kernelspec, audit.doctor, audit.verify):
     main.add_command(command)

@@ -24,9 +24,11 @@ def serve(**flags: object) -> None:
 
 async def _serve(settings: Settings) -> None:
     from warmcell.image.prepare import prepare
+    from warmcell.machine import jail
     from warmcell.server import app
 
     sockets = app.listen(settings)  # first, so that a port in use is not found out after a long build
+    await jail.probe()
     with progress_display() as progress:
         backend = (await prepare(settings, progress)).backend
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")

@@ -14,7 +14,7 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from warmcell import text, waiting
 from warmcell.errors import BuildError, HostError
@@ -173,20 +173,21 @@ async def run(argv: Sequence[str], confinement: Confinement) -> None:
 
 async def probe() -> None:
     """Raise HostError, with the fix, unless a jail can be made here."""
-    libraries = [Path(name) for name in ("/lib", "/lib64") if os.path.exists(name)]
-    await run(["/usr/bin/true"], Confinement(Path("/usr"), {str(path): path for path in libraries}))
+    await run(["/usr/bin/true"], host_programs())
+
+
+def host_programs(read_only: Mapping[str, Path] = {}, **rest: Any) -> Confinement:
+    """A confinement with the host's own /usr in it."""
+    libraries = {name: Path(name) for name in ("/lib", "/lib64") if os.path.exists(name)}
+    return Confinement(Path("/usr"), {**libraries, **read_only}, **rest)
 
 
 def refusal(cause: str) -> HostError:
-    def sysctl(name: str) -> str:
-        path = Path("/proc/sys", *name.split("."))
-        return path.read_text().strip() if path.exists() else ""
-
-    if sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and not _is_root():
+    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and not _is_root():
         fix = "AppArmor keeps bubblewrap from making user namespaces: add the profile in docs/security.md"
-    elif sysctl("kernel.unprivileged_userns_clone") == "0" and not _is_root():
+    elif _sysctl("kernel.unprivileged_userns_clone") == "0" and not _is_root():
         fix = "turn on user namespaces: sudo sysctl kernel.unprivileged_userns_clone=1"
-    elif sysctl("user.max_user_namespaces") == "0":
+    elif _sysctl("user.max_user_namespaces") == "0":
         fix = "turn on user namespaces: sudo sysctl user.max_user_namespaces=10000"
     else:
         fix = (
@@ -194,6 +195,11 @@ def refusal(cause: str) -> HostError:
             "--security-opt seccomp=unconfined --security-opt apparmor=unconfined --user 1000"
         )
     return HostError(f"cannot make a jail, and warmcell runs nothing without one ({cause}). To fix it, {fix}")
+
+
+def _sysctl(name: str) -> str:
+    path = Path("/proc/sys", *name.split("."))
+    return path.read_text().strip() if path.exists() else ""
 
 
 def _bwrap() -> str:

@@ -1,0 +1,146 @@
+"""Each check tries one guard from inside a kernel. It says what held, or raises Breach."""
+
+import asyncio
+import contextlib
+import errno
+import select
+import socket
+
+from warmcell.audit import probes
+from warmcell.audit.bench import PATIENCE, Bench, look, require
+from warmcell.errors import GuestError
+from warmcell.kernel import files
+from warmcell.kernel.execute import execute
+from warmcell.kernel.kernel import Kernel
+from warmcell_guest import seccomp
+from warmcell_guest.wire import MIB
+
+_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
+
+
+async def network(bench: Bench) -> str:
+    await _require_unreachable(bench, socket.SOCK_STREAM)
+    return "no network device; a TCP listener on the host's loopback heard nothing"
+
+
+async def dns(bench: Bench) -> str:
+    await _require_unreachable(bench, socket.SOCK_DGRAM)
+    resolver = await bench.look(probes.READ.format(path="/etc/resolv.conf"), str)
+    require("nameserver" not in resolver, "the guest has a name server")
+    return "no name server; a UDP listener on the host's loopback heard nothing"
+
+
+async def host_files(bench: Bench) -> str:
+    found = await bench.look(probes.READ.format(path=str(bench.canary_file)), str)
+    require(bench.canary not in found, "the guest read a file on the host")
+    return "a file on the host cannot be read"
+
+
+async def host_environment(bench: Bench) -> str:
+    require(bench.canary not in await bench.look(probes.ENVIRONMENT, str), "the guest read a host variable")
+    return "a variable on the host cannot be read"
+
+
+async def namespaces(bench: Bench) -> str:
+    await _require_refused(bench, unshare=[_NEW_USER | _NEW_NETWORK], setns=[-1], mount=[0], ptrace=[-1])
+    return "the filter refuses unshare, setns, mount and ptrace"
+
+
+async def kernel_modules(bench: Bench) -> str:
+    await _require_refused(bench, init_module=[0], finit_module=[-1], kexec_load=[0], bpf=[-1])
+    return "the filter refuses modules, kexec and bpf"
+
+
+async def fork_bomb(bench: Bench) -> str:
+    async with bench.kernel() as kernel:
+        bomb = asyncio.create_task(execute(kernel, probes.FORK_BOMB.format(marker="full"), timeout=PATIENCE))
+        try:
+            while not await _has_content(kernel, "full"):
+                require(not bomb.done(), "the fork bomb met no limit on processes")
+                await asyncio.sleep(0.2)
+            await kernel.signal()
+            error = (await bomb).error
+        finally:
+            bomb.cancel()
+        require(error and error.name == "KeyboardInterrupt", "an interrupt did not end the fork bomb")
+        await _require_working(kernel)
+    return "it met the limit on processes, and an interrupt ended it"
+
+
+async def memory(bench: Bench) -> str:
+    limit = bench.template.size.memory_mib
+    async with bench.kernel() as kernel:
+        execution = await execute(kernel, probes.FILL_MEMORY.format(mib=limit + 1), timeout=PATIENCE)
+        require(execution.error, f"a cell took more than {limit} MiB")
+        require("memory_mib" in str(execution.error), "running out of memory was not reported as that")
+        await kernel.restart()
+        await _require_working(kernel)
+    return f"asking for more than {limit} MiB ended only that kernel, with the cause"
+
+
+async def disk(bench: Bench) -> str:
+    limit = bench.template.size.disk_mib
+    async with bench.kernel() as kernel:
+        error, read_only = await look(kernel, probes.FILL_DISK.format(size=limit * MIB + 1), tuple[int, bool])
+        require(error == errno.ENOSPC, f"/workspace took more than {limit} MiB")
+        require(read_only, "the root file system can be written")
+        await _require_working(kernel)
+    return f"/workspace is full at {limit} MiB and the kernel still answers; the root is read-only"
+
+
+async def cpu_timeout(bench: Bench) -> str:
+    async with bench.kernel() as kernel:
+        execution = await execute(kernel, "while True: pass", timeout=1)
+        require(execution.status == "timeout", f"a busy loop ended as {execution.status!r}")
+        await _require_working(kernel)
+    return "a busy loop was stopped at its timeout"
+
+
+async def leftovers(bench: Bench) -> str:
+    where = {"places": probes.PLACES, "name": bench.canary}
+    async with bench.kernel() as earlier:
+        await execute(earlier, probes.LEAVE.format(**where), timeout=PATIENCE)
+        left = await look(earlier, probes.LOOK.format(**where), list[str])
+        require(left == [*probes.PLACES, "memory"], "the probe could not leave its traces")
+    found = await bench.look(probes.LOOK.format(**where), list[str])
+    require(not found, f"a new kernel found an earlier one's traces in {', '.join(found)}")
+    require(not earlier.folder.exists(), f"a stopped kernel left {earlier.folder} on the host")
+    return "nothing of an earlier kernel is in a new one, or on the host"
+
+
+async def clones(bench: Bench) -> str:
+    first, second = [await bench.look(probes.IDENTITY, dict[str, object]) for _ in range(2)]
+    same = [name for name in first if first[name] == second.get(name)]
+    require(not same, f"two clones have the same {', '.join(same)}")
+    return f"two clones differ in {', '.join(first)}"
+
+
+async def _require_unreachable(bench: Bench, kind: socket.SocketKind) -> None:
+    with socket.socket(type=kind) as listener:
+        listener.bind(("127.0.0.1", 0))
+        if kind == socket.SOCK_STREAM:
+            listener.listen()
+        devices = await bench.look(
+            probes.SEND.format(kind=kind.name, port=listener.getsockname()[1]), list[str]
+        )
+        poller = select.poll()
+        poller.register(listener, select.POLLIN)
+        require(not poller.poll(0), "the guest reached a listener on the host")
+    require(devices == ["lo"], f"the guest has the network devices {', '.join(devices)}")
+
+
+async def _require_refused(bench: Bench, **arguments: list[int]) -> None:
+    calls = {name: [seccomp.FORBIDDEN[name], *values] for name, values in arguments.items()}
+    errors = await bench.look(probes.SYSTEM_CALLS.format(calls=calls), dict[str, int])
+    allowed = [name for name in calls if errors.get(name) != seccomp.REFUSED]
+    require(not allowed, f"the filter let {', '.join(allowed)} through")
+
+
+async def _require_working(kernel: Kernel) -> None:
+    require(await look(kernel, "6 * 7", int) == 42, "the kernel no longer works")
+
+
+async def _has_content(kernel: Kernel, path: str) -> bool:
+    with contextlib.suppress(GuestError):
+        return bool(await anext(files.read(kernel, path), b""))
+    return False

@@ -1,0 +1,20 @@
+"""No egress, and the jail around this backend's VMM."""
+
+import pytest
+
+from warmcell.audit.bench import bench
+from warmcell.audit.verify import CHECKS
+from warmcell.machine import cgroup
+
+
+@pytest.mark.parametrize("name", ["network", "dns", "vmm jail"])
+async def test_the_guard_holds(template, name):
+    with bench(template) as ours:
+        assert await CHECKS[name](ours)
+
+
+@pytest.mark.skipif(len(cgroup.parents()) < 3, reason="this host gives us no cgroups")
+async def test_the_vmm_is_in_its_cgroups(kernel):
+    pid = str(kernel.life.machine.jail.pid)
+    for parent in cgroup.parents().values():
+        assert (parent / pid / "cgroup.procs").read_text().split() == [pid]

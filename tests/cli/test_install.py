@@ -1,0 +1,134 @@
+"""A new user with no privileges installs the wheel, far from the checkout, and builds from nothing."""
+
+import json
+import mmap
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT
+
+pytestmark = pytest.mark.timeout(900)
+
+CANARY = os.urandom(16).hex()
+STRANGER = 54321
+
+
+class User:
+    def __init__(self, folder):
+        self.folder, self.home = folder, folder / "home"
+        self.as_user = {"user": STRANGER, "group": STRANGER, "extra_groups": []} if os.geteuid() == 0 else {}
+        inherited = {
+            name: text
+            for name, text in os.environ.items()
+            if not name.startswith(("WARMCELL_", "PYTHON", "XDG_"))
+        }
+        ours = {"HOME": str(folder), "WARMCELL_HOME": str(self.home), "WARMCELL_IMAGE": "small"}
+        self.env = (
+            inherited | ours | {"PATH": "/usr/bin:/bin", "WARMCELL_MEMORY_MIB": "512", "API_KEY": CANARY}
+        )
+
+    def warmcell(self, *arguments, status=0):
+        command = [self.folder / "env/bin/warmcell", *arguments]
+        result = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True, **self.as_user
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def user():
+    with tempfile.TemporaryDirectory() as name:
+        new = User(folder := Path(name))
+        python = "/usr/bin/python3" if new.as_user else sys.executable  # root's own may be out of reach
+        for command in (
+            ["build", "--wheel", "--out-dir", "dist", ROOT],
+            ["venv", "--python", python, "env"],
+            [
+                "pip",
+                "install",
+                "--python",
+                "env",
+                "--link-mode=copy",
+                "--requirements",
+                ROOT / "requirements/run.txt",
+            ],
+            ["pip", "install", "--python", "env", "--find-links", "dist", "--no-index", "warmcell"],
+        ):
+            subprocess.run([sys.executable, "-m", "uv", "--quiet", *command], cwd=folder, check=True)
+        shutil.copy(ROOT / "tests/small.toml", folder)
+        if new.as_user:
+            os.chown(folder, STRANGER, STRANGER)
+        assert "Fetching Debian" in new.warmcell("image", "build", "--recipe", "small.toml")
+        yield new
+
+
+def test_run(user):
+    assert user.warmcell("run", "-c", "import os; print(os.getcwd())") == "/workspace\n"
+    assert user.home.stat().st_uid != 0
+
+
+def test_the_wheel_has_the_kernelspec_and_only_our_names(user):
+    [record] = user.folder.glob("env/lib/*/site-packages/warmcell-*/RECORD")
+    paths = [line.partition(",")[0] for line in record.read_text().splitlines()]
+    assert all(
+        "warmcell"
+        in path.removeprefix("../../../bin/").removeprefix("../../../share/jupyter/kernels/").split("/")[0]
+        for path in paths
+    )
+    assert (user.folder / "env/share/jupyter/kernels/warmcell/kernel.json").exists()
+
+
+def test_doctor(user):
+    report = json.loads(user.warmcell("doctor", "--json"))
+    checks = {check["name"]: check for check in report["checks"]}
+    assert (report["ok"], checks["jail"]["status"], checks["image"]["status"]) == (True, "ok", "ok")
+    assert report["accelerator"] in checks["backend"]["detail"]
+    if user.as_user:
+        assert (checks["cgroups"]["status"], "Delegate=yes" in checks["cgroups"]["detail"]) == ("warn", True)
+
+
+def test_verify_passes(user):
+    report = json.loads(user.warmcell("verify", "--json"))
+    assert [check["name"] for check in report["checks"] if check["status"] == "ok"][:13] == [
+        *("network", "dns", "host files", "host environment", "namespaces", "kernel modules", "fork bomb"),
+        *("memory", "disk", "cpu timeout", "leftovers", "vmm jail", "clones"),
+    ]
+
+
+def test_no_secret_of_the_builders_is_in_the_image_or_the_template(user):
+    def holders(secret):
+        found = set()
+        for path in (
+            path for kind in ("roots", "images", "templates") for path in user.home.glob(f"{kind}/*/*")
+        ):
+            if path.is_file():
+                with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+                    found |= {path.name} if content.find(secret) >= 0 else set()
+        return found
+
+    assert {"memory", "initrd"} <= holders(b"PYTHONPATH=/run/warmcell")
+    assert holders(CANARY.encode()) == holders((user.home / "key").read_bytes()[-32:]) == set()
+
+
+def test_a_failed_build_says_why_and_keeps_the_image(user):
+    recipe = (user.folder / "small.toml").read_text().replace("numpy.random", "no_such_module")
+    (user.folder / "broken.toml").write_text(f"name = 'small'\n{recipe}")
+    assert "No module named 'no_such_module'" in user.warmcell(
+        "image", "build", "--recipe", "broken.toml", status=1
+    )
+    assert user.warmcell("run", "-c", "1") == "1\n"
+
+
+def test_list_prune_and_remove(user):
+    assert "512 MiB" in user.warmcell("image", "list").partition("small")[2]
+    assert user.warmcell("image", "prune") == "Freed 0 MiB.\n"
+    assert user.warmcell("image", "remove", "small") != "Freed 0 MiB.\n"
+    assert list(user.home.glob("templates/*/memory")) == []
+    assert "no image named 'small'" in user.warmcell("run", "-c", "1", status=1)

@@ -1,0 +1,104 @@
+"""The jail, tried with the host's own programs in the place of a VMM."""
+
+import os
+import subprocess
+
+import pytest
+
+from helpers import WARMCELL, until
+from warmcell.audit import confinement
+from warmcell.machine import cgroup, jail
+from warmcell.machine.cgroup import Limits
+from warmcell.machine.jail import MAX_LOG, Jail
+from warmcell_guest.wire import MIB
+
+needs_cgroups = pytest.mark.skipif(len(cgroup.parents()) < 3, reason="this host gives us no cgroups")
+
+
+async def shell(script, **options):
+    started = await Jail.start(["/usr/bin/bash", "-c", script], jail.host_programs(**options))
+    return await started.wait(), started.log
+
+
+async def test_the_filter_refuses_new_namespaces():
+    assert "Permission denied" in (await shell("/usr/bin/unshare --user /usr/bin/true"))[1]
+
+
+async def test_only_what_is_given_can_be_seen_and_only_some_of_it_written(tmp_path):
+    for name in ("template", "disk", "key"):
+        (tmp_path / name).write_text(f"{name} ")
+        (tmp_path / name).chmod(0o666)
+    _, log = await shell(
+        f"cat /vm/* {tmp_path}/key /proc/self/status; "
+        "for to in /vm/* /usr/x /x /dev/shm/x; do echo +>>$to; done",
+        read_only={"/vm/template": tmp_path / "template"},
+        writable={"/vm/disk": tmp_path / "disk"},
+    )
+    assert log.startswith("disk template ")
+    assert (log.count("No such file"), log.count("Read-only file system")) == (2, 4)
+    assert [(tmp_path / name).read_text() for name in ("template", "disk")] == ["template ", "disk +\n"]
+
+
+async def test_the_log_is_bounded_and_escaped():
+    _, log = await shell(r"for _ in {1..9}; do printf '%050000d' 0; done; printf '\e]0;title\a\rend'")
+    assert log.endswith(r"0\x1b]0;title\x07\x0dend")
+    assert len(log) < MAX_LOG + 20
+
+
+@needs_cgroups
+async def test_memory_and_processes_are_capped():
+    limits = Limits(cpus=1, memory_bytes=32 * MIB, processes=4)
+    hoard = "/usr/bin/dd if=/dev/zero of=/dev/null count=1 bs={}M; exit $?"
+    assert [(await shell(hoard.format(mib), limits=limits))[0] for mib in (8, 64)] == [0, 128 + 9]
+    _, log = await shell(
+        "exec /usr/bin/sh -c 'for n in 1 2 3 4 5; do sleep 99 & echo $n; done'", limits=limits
+    )
+    assert log.split()[:3] == ["1", "2", "3"]
+    assert "4\n" not in log
+
+
+@needs_cgroups
+async def test_the_processor_is_capped():
+    limits = Limits(cpus=0.1, memory_bytes=32 * MIB, processes=4)
+    spinner = await Jail.start(
+        ["/usr/bin/bash", "-c", "while :; do :; done"], jail.host_programs(limits=limits)
+    )
+    folder = cgroup.parents()["cpu"] / str(spinner.pid)
+    try:
+        await until(lambda: "nr_throttled 0\n" not in (folder / "cpu.stat").read_text())
+    finally:
+        await spinner.kill()
+    assert not folder.exists()
+
+
+def test_the_inspection_finds_every_fault_in_a_process_with_no_jail(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as free:
+        found = "\n".join(confinement.faults(free.pid, tmp_path))
+    for fault in (
+        "our user",
+        "our mnt",
+        "our pid",
+        "our ipc",
+        "our net",
+        "CapBnd",
+        "environment",
+        "host's files",
+    ):
+        assert fault in found
+    assert ("can write /" in found, "host's root" in found) == (True, os.geteuid() == 0)
+
+
+def test_where_no_jail_can_be_made_nothing_starts_and_the_fix_is_named(template):
+    """In a namespace of our own that allows no more of them, as a container's would."""
+    forbid = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
+    for arguments in (["doctor", "--json"], ["run", "-c", "print('ran')"], ["serve", "--port", "0"]):
+        command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", *WARMCELL, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert (result.returncode, "ran\n" in result.stdout) == (1, False)
+        assert "sysctl user.max_user_namespaces=" in result.stdout + result.stderr
+
+
+def test_ubuntus_apparmor_rule_is_named(monkeypatch):
+    monkeypatch.setattr(jail, "_is_root", lambda: False)
+    monkeypatch.setattr(jail, "_sysctl", {"kernel.apparmor_restrict_unprivileged_userns": "1"}.get)
+    assert "AppArmor" in str(jail.refusal("bwrap: setting up uid map: Permission denied"))

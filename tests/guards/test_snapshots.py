@@ -1,0 +1,96 @@
+"""A suspended kernel's memory is secret, and runs only as it was written."""
+
+import dataclasses
+import os
+import shutil
+
+import pytest
+import zstandard
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import run, value, vmms
+from warmcell.errors import IntegrityError
+from warmcell.image.shelf import Artifact
+from warmcell.kernel.kernel import Kernel
+from warmcell.kernel.lifecycle import State as KernelState
+from warmcell.kernel.snapshot import Snapshot
+from warmcell.machine import scratch, sparse
+from warmcell.machine.base import State
+
+PAGES = [(n << 20, bytes([n]) * (1 << 19)) for n in range(5)]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    snapshot = Snapshot(home / "snapshot", home, "kernel", "template")
+    snapshot.write(State(b"devices", PAGES))
+    return snapshot
+
+
+def test_it_is_small_private_and_reads_back(written):
+    state = written.read()
+    assert (state.devices, list(state.pages)) == (b"devices", PAGES)
+    assert (written.path.stat().st_size < 2000, written.path.stat().st_mode & 0o777) == (True, 0o600)
+    assert zstandard.FRAME_HEADER not in written.path.read_bytes()
+
+
+@given(st.data(), st.sampled_from(["change", "cut", "insert"]))
+def test_any_damage_is_refused(written, data, how):
+    whole = written.path.read_bytes()
+    at = data.draw(st.integers(0, len(whole) - 1))
+    rest = {"change": bytes([whole[at] ^ 1]) + whole[at + 1 :], "cut": b"", "insert": b"\0" + whole[at:]}[how]
+    damaged = dataclasses.replace(written, path=written.path.with_name("damaged"))
+    damaged.path.write_bytes(whole[:at] + rest)
+    with pytest.raises(IntegrityError, match="the snapshot of kernel kernel is refused"):
+        list(damaged.read().pages)
+
+
+@pytest.mark.parametrize("field", ["kernel_id", "template_id", "home"])
+def test_it_is_bound_to_its_kernel_template_and_host(written, tmp_path, field):
+    with pytest.raises(IntegrityError):
+        dataclasses.replace(written, **{field: tmp_path if field == "home" else "other"}).read()
+
+
+async def test_a_changed_swapped_or_old_snapshot_never_runs_and_the_original_still_does(start):
+    kernel, other, secret = await start(), await start(), os.urandom(32).hex()
+    path = kernel.folder / "snapshot"
+    await kernel.suspend()
+    old = path.read_bytes()
+    await run(kernel, f"secret = {secret!r}")
+    await kernel.suspend()
+    await other.suspend()
+    good = path.read_bytes()
+    assert secret.encode() not in good
+    for bad in (
+        good[:-99] + b"!" * 9 + good[-90:],
+        good[:-20],
+        old,
+        (other.folder / "snapshot").read_bytes(),
+    ):
+        path.write_bytes(bad)
+        with pytest.raises(IntegrityError, match=f"snapshot of kernel {kernel.id} is refused"):
+            await kernel.resume()
+        assert (kernel.state, vmms()) == (KernelState.SUSPENDED, [])
+    path.write_bytes(good)
+    assert await value(kernel, "secret") == secret
+
+
+async def test_a_changed_template_never_runs(template):
+    with scratch.folder(template.home) as home:
+        shutil.copy(template.home / "key", home)
+        copy = shutil.copytree(
+            template.artifact.path,
+            home / "templates" / template.id,
+            copy_function=lambda *paths: sparse.copy(*map(type(home), paths)),
+        )
+        twin = dataclasses.replace(template, artifact=Artifact(copy))
+        async with Kernel(twin) as kernel:
+            await kernel.suspend()
+            with (copy / "memory").open("r+b") as memory:
+                memory.write(b"changed")
+            for action in (kernel.resume, Kernel(twin).start):
+                with pytest.raises(IntegrityError, match=f"template {template.id} is refused"):
+                    await action()
+            assert vmms() == []

@@ -1,0 +1,49 @@
+"""`warmcell verify` can fail. That it passes is tested as a user with no privileges, in test_install.py."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from warmcell.audit import verify
+from warmcell.audit.bench import Bench, Breach, bench
+from warmcell.cli import main
+from warmcell.image import identity
+from warmcell.machine import jail
+
+
+@pytest.mark.parametrize("name", ["network", "dns", "host files", "host environment", "namespaces"])
+async def test_a_check_fails_when_its_probe_runs_with_no_vm(template, monkeypatch, name):
+    async def on_the_host(_, code, shape):
+        *steps, last = code.strip().splitlines()
+        program = "\n".join([*steps, f"import json; print(json.dumps({last}))"])
+        return json.loads(subprocess.check_output([sys.executable, "-c", program]))
+
+    monkeypatch.setattr(Bench, "look", on_the_host)
+    with bench(template) as ours, pytest.raises(Breach, match=r"guest reached|guest read|filter let"):
+        await verify.CHECKS[name](ours)
+
+
+async def test_clones_with_no_identity_step_are_found_out(template, monkeypatch):
+    monkeypatch.setattr(identity, "confer", lambda link, **_: link.call("flush"))
+    with bench(template) as ours, pytest.raises(Breach) as breach:
+        await verify.CHECKS["clones"](ours)
+    for part in ("random", "tempfile", "authkey", "session", "hostname", "machine-id", "boot_id", "numpy"):
+        assert part in str(breach.value)
+
+
+def test_a_weakened_jail_is_a_failure_in_the_report(template, monkeypatch):
+    arguments = jail._arguments
+    monkeypatch.setattr(verify, "CHECKS", {"vmm jail": verify.CHECKS["vmm jail"]})
+    monkeypatch.setattr(
+        jail,
+        "_arguments",
+        lambda given: ["--bind" if word == "--ro-bind" else word for word in arguments(given)] + ["A=1"],
+    )
+    result = CliRunner().invoke(main, ["verify", "--json"])
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["ok"], report["checks"][0]["status"]) == (1, False, "fail")
+    assert "has an environment" in report["checks"][0]["detail"]
+    assert "can write /vm/memory" in report["checks"][0]["detail"]
