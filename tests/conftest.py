@@ -5,7 +5,6 @@ import os
 import hypothesis
 import pytest
 
-from gateways import Gateway
 from helpers import vmms, wait_for
 from warmcell.image.prepare import prepare
 from warmcell.kernel.kernel import Kernel
@@ -13,6 +12,8 @@ from warmcell.settings import Settings
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+collect_ignore = [] if "LAB_EXPECTS" in os.environ else ["lab"]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,9 +53,3 @@ async def start(template):
 @pytest.fixture
 async def kernel(start):
     return await start()
-
-
-@pytest.fixture(scope="module")
-def gateway(template, tmp_path_factory):
-    with Gateway(tmp_path_factory.mktemp("gateway")) as running:
-        yield running

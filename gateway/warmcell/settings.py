@@ -55,9 +55,9 @@ def _matching(pattern: re.Pattern[str], description: str) -> Callable[[object], 
 
 
 def _path(value: object) -> Path:
-    if not isinstance(value, str | Path) or not str(value):
+    if not isinstance(value, str | Path) or not str(value) or "\0" in str(value):
         raise ValueError("a path")
-    return Path(value).expanduser().absolute()
+    return Path(os.path.expanduser(value)).absolute()
 
 
 def _setting(default: object, parse: Callable[[object], object], help: str, *, secret: bool = False) -> Any:
@@ -77,7 +77,14 @@ class Settings:
     home: Path = _setting(
         lambda: platformdirs.user_data_path("warmcell"), _path, "Where images and templates are kept."
     )
-    backend: str = _setting("auto", _one_of("auto", "qemu"), "What runs the VMs.")
+    backend: str = _setting(
+        "auto", _one_of("auto", "firecracker", "qemu"), "What runs the VMs: firecracker or qemu."
+    )
+    accelerator: str = _setting("auto", _one_of("auto", "kvm", "tcg"), "Hardware (kvm) or emulation (tcg).")
+    transport: str = _setting(
+        "auto", _one_of("auto", "virtio-serial", "vsock"), "How messages reach a VM: virtio-serial or vsock."
+    )
+    firecracker: Path | None = _setting(None, _path, "The Firecracker program; by default, the one on PATH.")
     image: str = _setting("default", _image_name, "The image that kernels start from.")
     memory_mib: int = _setting(2048, _whole_number(256, 1 << 18), "Each VM's memory.")
     cpus: int = _setting(1, _whole_number(1, 32), "Each VM's processors.")

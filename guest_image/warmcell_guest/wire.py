@@ -151,6 +151,14 @@ class _Inbound:
         self.partial = bytearray()
         self.granted = 0
 
+    def top_up(self, lane: Lane) -> bytes:
+        """A CREDIT frame once half of the peer's is spent, unless messages are waiting to be popped."""
+        credit = WINDOW - self.granted - self.frames
+        if credit < WINDOW // 2:
+            return b""
+        self.granted += credit
+        return frame(Kind.CREDIT, lane, _COUNT.pack(credit))
+
 
 class Endpoint:
     """One end of a Link. It outlives connections.
@@ -196,7 +204,6 @@ class Endpoint:
         inbound = self._inbound[lane]
         parts, frames = inbound.messages.popleft()
         inbound.frames -= frames
-        self._grant(lane)
         return parts
 
     @property
@@ -206,6 +213,10 @@ class Endpoint:
 
     def data_to_send(self) -> bytes:
         data, self._urgent = self._urgent, bytearray()
+        # Credit is given only here, so a peer that does not read gets none.
+        if self.phase in (Phase.OPEN, Phase.DIALLING):
+            for lane, inbound in self._inbound.items():
+                data += inbound.top_up(lane)
         if self.phase is Phase.OPEN:
             for lane, outbound in self._outbound.items():
                 while outbound.messages and outbound.credit and len(data) < CHUNK:
@@ -282,18 +293,6 @@ class Endpoint:
             inbound.messages.append((unpack(inbound.partial), frames))
             inbound.frames += frames
             inbound.partial = bytearray()
-        self._grant(lane)
 
     def _greet(self) -> None:
         self._urgent += frame(Kind.HELLO, payload=_HELLO.pack(MAGIC, VERSION))
-        self.phase = Phase.OPEN
-        for lane in Lane:
-            self._grant(lane)
-
-    def _grant(self, lane: Lane) -> None:
-        """Top up the peer's credit once half is spent, unless messages are waiting to be popped."""
-        inbound = self._inbound[lane]
-        credit = WINDOW - inbound.granted - inbound.frames
-        if credit >= WINDOW // 2 and self.phase in (Phase.OPEN, Phase.DIALLING):
-            inbound.granted += credit
-            self._urgent += frame(Kind.CREDIT, lane, _COUNT.pack(credit))

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from warmcell.audit.bench import Bench, require
 from warmcell.machine.base import DISKS
+from warmcell.machine.firecracker_api import RUN
 
 _NAMESPACES = ("user", "mnt", "pid", "ipc", "net")
-_DEVICES = {"null", "zero", "full", "random", "urandom", "tty", "pts"}
+_DEVICES = {"null", "zero", "full", "random", "urandom", "tty", "pts", "kvm"}
 # A host that has loaded a tunnel driver gives every new namespace one of these. They are down.
 _PLACEHOLDER_DEVICES = {
     "lo",
@@ -29,7 +30,7 @@ async def vmm_jail(bench: Bench) -> str:
         assert kernel.life.machine is not None
         found = faults(kernel.life.machine.jail.pid, bench.canary_file)
     require(not found, "the VMM " + "; ".join(found))
-    return "own namespaces, no capabilities, seccomp, no environment, not root; it can write only its disks"
+    return "own namespaces, seccomp, no capabilities or environment, not root; only its disks are writable"
 
 
 def faults(pid: int, host_file: Path) -> list[str]:
@@ -62,4 +63,4 @@ def _writable_mounts(process: Path) -> list[str]:
 
 
 def _may_write(path: str) -> bool:
-    return path in DISKS or path.removeprefix("/dev/") in _DEVICES
+    return path in (*DISKS, RUN) or path.removeprefix("/dev/") in _DEVICES

@@ -5,21 +5,20 @@ import shutil
 
 from warmcell.audit.report import Check, Report, attempt
 from warmcell.errors import HostError, WarmcellError
-from warmcell.image import fetch, images, inventory
+from warmcell.image import backends, fetch, images, inventory, tools, verdicts
 from warmcell.machine import cgroup, jail, memory
-from warmcell.machine.qemu import Qemu
 from warmcell.settings import Settings
 
 _SPACE_TO_BUILD = 4 << 30
 
 
 async def examine(settings: Settings) -> Report:
-    backend = {"backend": Qemu.name, "accelerator": Qemu.accelerator, "transport": Qemu.transport}
+    chosen, backend = await _backend(settings)
     checks = [
         await attempt("host", _host()),
         await attempt("jail", _jail()),
         caps(),
-        Check("backend", "ok", "qemu with emulation (tcg), which runs on any x86-64 host"),
+        chosen,
         await attempt("builder", _builder()),
         _space(settings),
         _image(settings),
@@ -37,6 +36,22 @@ async def _host() -> str:
 async def _jail() -> str:
     await jail.probe()
     return "bubblewrap can make namespaces and load a seccomp filter"
+
+
+async def _backend(settings: Settings) -> tuple[Check, dict[str, str]]:
+    try:
+        backends.check_request(settings)
+        choice = backends.foresee(settings)
+        if not choice and (toolbox := tools.find(settings.home)):
+            verdicts.forget(settings.home)
+            choice = await backends.choose(settings, toolbox, lambda _: None, download=False)
+    except WarmcellError as error:
+        return Check("backend", "fail", str(error)), {}
+    if not choice:
+        return Check("backend", "warn", "KVM is there; whether it boots is tried at first use"), {}
+    described = choice.backend.describe()
+    detail = "{backend} with {accelerator}, over {transport}".format(**described)
+    return Check("backend", "ok", ". ".join([detail, *choice.reasons])), described
 
 
 async def _builder() -> str:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-VM_SETTINGS = ("home", "backend", "image", "memory_mib", "cpus", "disk_mib")
+VM_SETTINGS = ("home", "backend", "accelerator", "transport", "image", "memory_mib", "cpus", "disk_mib")
 
 
 class Group(click.Group):
@@ -93,7 +93,7 @@ def _lines() -> Iterator["Progress"]:
 
 @contextlib.contextmanager
 def _spinners() -> Iterator["Progress"]:
-    from rich import console, progress
+    from rich import console, markup, progress
 
     columns = (progress.SpinnerColumn(finished_text="✓"), "{task.description}", progress.TimeElapsedColumn())
     with progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=4) as display:
@@ -104,7 +104,7 @@ def _spinners() -> Iterator["Progress"]:
 
         def step(description: str) -> None:
             finish()
-            display.add_task(description, total=1)
+            display.add_task(markup.escape(description), total=1)
 
         yield step
         finish()

@@ -19,13 +19,14 @@ def image() -> None:
 @setting_flags(*VM_SETTINGS)
 def build(recipe_file: Path | None, fresh: bool, **flags: object) -> None:
     """Build an image and its warm template, unless they are up to date."""
-    from warmcell.image import images, recipe
+    from warmcell.image import images, recipe, verdicts
     from warmcell.image.prepare import prepare
 
     settings = settings_from(flags)
     source = recipe.load(recipe_file) if recipe_file else None
     if source and flags["image"]:
         source = msgspec.structs.replace(source, name=settings.image)
+    verdicts.forget(settings.home)
     with progress_display() as progress:
         template = run_async(prepare(settings, progress, recipe=source, fresh=fresh))
     if source:

@@ -57,9 +57,8 @@ async def obtain(home: Path, source: Recipe, progress: Progress, *, fresh: bool 
     root = await Shelf(home, "roots").obtain(rootfs.inputs(source), build_root, progress, fresh=fresh)
 
     async def build_boot(staging: Path) -> Facts:
-        await toolbox.verify()
-        (staging / "kernel").write_bytes((toolbox / "vmlinuz").read_bytes())
-        (staging / "initrd").write_bytes(await waiting.in_thread(initrd.build, toolbox))
+        archive = await waiting.in_thread(initrd.build, toolbox, initrd.guest_sources(), initrd.DRIVERS)
+        (staging / "initrd").write_bytes(archive)
         return {"tools": toolbox.id, "root": root.id}
 
     boot = await Shelf(home, "images").obtain(_boot_inputs(toolbox, root), build_boot, progress)

@@ -21,14 +21,15 @@ def guest_sources() -> dict[str, bytes]:
     return {"init": (package / "init").read_bytes(), **sources}
 
 
-def build(tools: Artifact, drivers: Iterable[str] = DRIVERS) -> bytes:
-    files = {"bin/busybox": (tools / "usr/bin/busybox").read_bytes(), **guest_sources()}
+def build(tools: Artifact, files: dict[str, bytes], drivers: Iterable[str] = ()) -> bytes:
+    """`files` has `init`, a script for BusyBox, which finds the drivers in /modules, in order."""
+    files = {"bin/busybox": (tools / "usr/bin/busybox").read_bytes(), **files}
     for position, (name, code) in enumerate(_modules(tools, drivers).items()):
         files[f"modules/{position:02}-{name}.ko"] = code
-    return cpio(files)
+    return _cpio(files)
 
 
-def cpio(files: dict[str, bytes]) -> bytes:
+def _cpio(files: dict[str, bytes]) -> bytes:
     """An archive in the "newc" format, with the mount points that an initrd needs."""
     folders = {"dev", "sys", "root", *(name.rpartition("/")[0] for name in files)} - {""}
     entries = [(name, stat.S_IFDIR | 0o755, b"") for name in sorted(folders)]

@@ -9,7 +9,7 @@ from warmcell.image import images, warmup
 from warmcell.image.images import Image
 from warmcell.image.shelf import Artifact, Shelf, digest
 
-_KINDS = ("templates", "images", "roots", "tools")
+_KINDS = ("templates", "images", "roots", "tools", "vmms")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +51,7 @@ def prune(home: Path, without: str | None = None) -> int:
             # An image whose agent is out of date is rebuilt from these without a download.
             bases = images.find_bases(home, images.recipe_named(home, entry.name))
             needed |= {artifact.path for artifact in (*bases, *entry.artifacts) if artifact}
+            needed |= {home / "vmms" / t.facts["program"] for t in entry.templates if "program" in t.facts}
     freed = 0
     for shelf in (Shelf(home, kind) for kind in _KINDS):
         for path in set(shelf.paths()) - needed:

@@ -13,6 +13,7 @@ import hashlib
 import hmac
 import os
 import shutil
+import stat
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -176,7 +177,8 @@ class Shelf:
         manifest = Manifest(FORMAT, {path.name: _file_digest(path) for path in sorted(files)}, facts)
         target = self._folder / digest(manifest)
         for path in files:
-            path.chmod(0o444)  # for the jail's user; the folder keeps everyone else out
+            # For the jail's user. The folder keeps everyone else out.
+            path.chmod(0o555 if path.stat().st_mode & stat.S_IXUSR else 0o444)
         (staging / "manifest.json").write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
         (staging / "signature").write_bytes(_sign(self._home, self._kind, target.name, manifest))
         os.sync()

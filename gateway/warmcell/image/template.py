@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import platform
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from warmcell import waiting
 from warmcell.errors import BuildError, LinkError
 from warmcell.image import identity, tools, warmup
+from warmcell.image.backends import Choice
 from warmcell.image.images import Image
 from warmcell.image.recipe import Recipe
 from warmcell.image.shelf import Artifact, Facts, Progress, Shelf, digest
@@ -51,7 +53,7 @@ class Template:
         sparse.copy(self.artifact / "disk", path)
 
     async def restore(self, disks: tuple[Path, Path], state: State | None = None) -> Machine:
-        """A clone with no identity yet; or, given its `state`, a suspended VM again."""
+        """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped."""
         await self.artifact.verify()
         await self.image.root.verify()
         hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
@@ -59,17 +61,21 @@ class Template:
 
 
 def inputs(recipe: Recipe, image: Image, backend: Backend, size: Size) -> object:
-    return [image.id, backend.compatibility, size, warmup.inputs(recipe), _MAKE_DISK]
+    # Under KVM, a new host kernel gets a new template, though a suspended kernel may try its old one.
+    host = platform.release() if backend.accelerator == "kvm" else None
+    return [image.id, backend.compatibility, host, size, warmup.inputs(recipe), _MAKE_DISK]
 
 
-async def obtain(recipe: Recipe, image: Image, backend: Backend, size: Size, progress: Progress) -> Template:
-    home = image.boot.home
+async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progress: Progress) -> Template:
+    home, backend = image.boot.home, choice.backend
 
     async def build(staging: Path) -> Facts:
-        await image.boot.verify()
-        await image.root.verify()
+        for reason in choice.reasons:
+            progress(f"{reason}. Going on with {backend.name} and {backend.accelerator}")
+        for part in image.artifacts:
+            await part.verify()
         with scratch.folder(home) as work:
-            hardware = Hardware(size, work / "memory", image.root / "rootfs", (work / "1", work / "2"))
+            hardware = Hardware.blank(size, image.root / "rootfs", work)
             kernel_info = await _snapshot(recipe, image, backend, hardware, staging, progress)
             progress("Checking the snapshot")
             await _check(backend, dataclasses.replace(hardware, memory=staging / "memory"), staging)
@@ -87,13 +93,9 @@ async def _snapshot(
 ) -> dict[str, Any]:
     progress("Booting the image")
     memory_bytes, disk_bytes = hardware.size.memory_mib * MIB, hardware.size.disk_mib * MIB
-    sparse.create(hardware.memory, memory_bytes)
-    hardware.memory.chmod(0o444)
-    for disk in hardware.disks:
-        sparse.create(disk, disk_bytes)
     await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
 
-    machine = await backend.boot(hardware, image.boot / "kernel", image.boot / "initrd")
+    machine = await backend.boot(hardware, image.boot / "initrd")
     async with _linked(machine) as link:
         kernel_info = await warmup.greet(link)
         progress("Warming up the kernel")
@@ -112,7 +114,7 @@ async def _snapshot(
 
 async def _check(backend: Backend, hardware: Hardware, staging: Path) -> None:
     machine = await backend.restore(hardware, State((staging / "devices").read_bytes()))
-    async with _linked(machine) as link:
+    async with _linked(machine, stopped=True) as link:
         await identity.confer(link, session="check", env={})
         count, printed = await warmup.run(link, "import os; print(os.getcwd(), os.listdir())", "a first cell")
     if (count, printed) != (1, "/workspace []\n"):
@@ -122,7 +124,7 @@ async def _check(backend: Backend, hardware: Hardware, staging: Path) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _linked(machine: Machine) -> AsyncIterator[Link]:
+async def _linked(machine: Machine, *, stopped: bool = False) -> AsyncIterator[Link]:
     """Talk to a machine, then kill it. If the guest fails, the error shows its console."""
     link = Link()
 
@@ -133,7 +135,9 @@ async def _linked(machine: Machine) -> AsyncIterator[Link]:
 
     watcher = asyncio.create_task(watch())
     try:
-        await link.dial(await machine.open_link(), warmup.PATIENCE)
+        if stopped:
+            await machine.proceed()
+        await link.dial(await machine.open_link(warmup.PATIENCE), warmup.PATIENCE)
         yield link
     except (LinkError, TimeoutError) as error:
         await machine.kill()

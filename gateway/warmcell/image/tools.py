@@ -4,6 +4,7 @@ So every host runs the same VMM, and upgrading the host cannot strand a suspende
 """
 
 import shutil
+import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,7 +22,7 @@ PACKAGES = (
     "qemu-system-x86",
     "util-linux",
 )
-_INPUTS = [fetch.SUITE, PACKAGES]
+_INPUTS = [fetch.SUITE, PACKAGES, "vmlinuz", "vmlinux"]
 
 
 def find(home: Path) -> Artifact | None:
@@ -35,6 +36,7 @@ async def obtain(home: Path, progress: Progress, *, fresh: bool = False) -> Arti
         tree = staging / "tree"
         versions = await fetch.debian(PACKAGES, tree)
         next(tree.glob("boot/vmlinuz-*")).rename(staging / "vmlinuz")
+        (staging / "vmlinux").write_bytes(_unpack_linux((staging / "vmlinuz").read_bytes()))
         (tree / "usr").rename(staging / "usr")
         shutil.rmtree(tree)
         for unused in ("doc", "locale", "man", "info"):
@@ -42,6 +44,15 @@ async def obtain(home: Path, progress: Progress, *, fresh: bool = False) -> Arti
         return {"debian": versions}
 
     return await Shelf(home, "tools").obtain(_INPUTS, build, progress, fresh=fresh)
+
+
+def _unpack_linux(bzimage: bytes) -> bytes:
+    """The ELF file inside a bzImage, which is what Firecracker boots. See Linux's x86 boot protocol."""
+    import zstandard
+
+    offset, length = struct.unpack_from("<II", bzimage, 0x248)
+    start = (bzimage[0x1F1] + 1) * 512 + offset
+    return zstandard.ZstdDecompressor().decompressobj().decompress(bzimage[start : start + length])
 
 
 async def run(

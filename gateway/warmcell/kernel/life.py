@@ -57,6 +57,7 @@ class Life:
             self._template.make_disk(self._folder / "disk")
         self._template.make_disk(self._folder / "spare")
         self.machine = await self._template.restore(self._disks)
+        await self.machine.proceed()
         await self.link.dial(await self.machine.open_link())
         await identity.confer(self.link, session=self.voice.session, env=env, used_disk=self._used_disk)
         self._relays = [waiting.spawn(self._relay(lane)) for lane in Lane if lane is not Lane.AGENT]
@@ -76,8 +77,7 @@ class Life:
             self.suspended_bytes = await waiting.in_thread(snapshot.write, await self.machine.snapshot())
         except Exception as error:
             with self._fatal():
-                await self.machine.proceed()
-                await self._redial()
+                await self._go_on()
             if isinstance(error, OSError):
                 raise HostError(
                     f"cannot write the snapshot ({error.strerror}); the kernel is still running"
@@ -90,9 +90,9 @@ class Life:
         """If this fails and the life is not `over`, it is still suspended, and can be tried again."""
         assert self._snapshot is not None
         self.machine = await self._template.restore(self._disks, await waiting.in_thread(self._snapshot.read))
-        self._discard_snapshot()  # the guest is running, so its disk may no longer match
+        self._discard_snapshot()  # once the guest runs, its disk may no longer match
         with self._fatal():
-            await self._redial()
+            await self._go_on()
         self.activity.touch()
 
     async def halt(self, grace: float) -> None:
@@ -110,8 +110,9 @@ class Life:
         await self._kill_machine()
         self._discard_snapshot()
 
-    async def _redial(self) -> None:
+    async def _go_on(self) -> None:
         assert self.machine is not None
+        await self.machine.proceed()
         await self.link.dial(await self.machine.open_link())
         await self.link.call("wake", now_ns=time.time_ns())
 

@@ -5,13 +5,19 @@ import dataclasses
 import socket
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Self
 
+from warmcell import text
+from warmcell.errors import MachineError, WarmcellError
+from warmcell.machine import kvm, sparse
 from warmcell.machine.cgroup import Limits
-from warmcell.machine.jail import Jail
+from warmcell.machine.jail import Jail, refusal
+from warmcell.machine.memory import MappedMemory
 from warmcell.machine.sparse import Extent
 from warmcell_guest.wire import MIB
 
 MAX_DEVICE_STATE = 16 * MIB
+PATIENCE = 60.0  # seconds that a VMM may take over one request
 
 # Where a VMM finds its files, in its jail. Snapshots remember these paths.
 MEMORY, ROOTFS, KERNEL, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
@@ -24,6 +30,7 @@ KERNEL_ARGUMENTS = (
     "audit=0 psi=0 lsm=yama preempt=none",  # work on every system call, for what the guest does not use
 )
 
+_MACHINE_VERSION = "1"  # of the devices and paths that the backends give a guest
 _VMM_OVERHEAD = 512 * MIB  # its own heap, translated code, and the disks' page cache
 
 
@@ -41,12 +48,22 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """What a VM is made of. Only `disks` are ever written."""
+    """What a VM is made of. Only `disks` are written; for a boot, `memory` is blank, and may be too."""
 
     size: Size
     memory: Path  # mapped copy-on-write, so every VM that starts from it shares its pages
     rootfs: Path
     disks: tuple[Path, Path]
+
+    @classmethod
+    def blank(cls, size: Size, rootfs: Path, folder: Path) -> Self:
+        """For a boot, with new files in `folder`."""
+        hardware = cls(size, folder / "memory", rootfs, (folder / "1", folder / "2"))
+        sparse.create(hardware.memory, size.memory_mib * MIB)
+        hardware.memory.chmod(0o644)
+        for disk in hardware.disks:
+            sparse.create(disk, size.disk_mib * MIB)
+        return hardware
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,13 +75,17 @@ class State:
 
 
 class Machine(abc.ABC):
-    """One jailed VMM process, whose guest is running."""
+    """One jailed VMM process."""
 
-    def __init__(self, jail: Jail) -> None:
+    vmm: str  # its name, for messages
+
+    def __init__(self, jail: Jail, hardware: Hardware) -> None:
         self.jail = jail
+        self.hardware = hardware
+        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
 
     @abc.abstractmethod
-    async def open_link(self) -> socket.socket:
+    async def open_link(self, patience: float = PATIENCE) -> socket.socket:
         """A new connection to the agent, which the caller owns."""
 
     @abc.abstractmethod
@@ -73,11 +94,19 @@ class Machine(abc.ABC):
 
     @abc.abstractmethod
     async def proceed(self) -> None:
-        """Let the guest run on after a snapshot."""
+        """Let the guest run, once after each restore or snapshot."""
 
     async def kill(self) -> None:
         """Idempotent, and safe at any moment."""
         await self.jail.kill()
+
+    async def failure(self, cause: Exception) -> WarmcellError:
+        """Kill a VMM that can no longer be talked to, and say what happened."""
+        await self.kill()
+        if self.jail.log.startswith("bwrap:"):
+            return refusal(self.jail.last_words())
+        what = text.one_line(str(cause)) or "it did not answer"
+        return MachineError(f"{self.vmm} failed: {what}\n{self.jail.last_words()}".strip())
 
 
 class Backend(abc.ABC):
@@ -87,17 +116,23 @@ class Backend(abc.ABC):
     accelerator: str
     transport: str
 
+    def __init__(self, tools: Path, version: str) -> None:
+        self.tools = tools
+        self.version = version
+
     @property
-    @abc.abstractmethod
     def compatibility(self) -> dict[str, str]:
         """Whatever must be the same for one of its snapshots to be restored."""
+        processor = kvm.processor_fingerprint() if self.accelerator == "kvm" else "any"
+        return {**self.describe(), "vmm": self.version, "processor": processor, "machine": _MACHINE_VERSION}
 
     @abc.abstractmethod
-    async def boot(self, hardware: Hardware, kernel: Path, initrd: Path) -> Machine: ...
+    async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
+        """A machine that is running the tools' Linux."""
 
     @abc.abstractmethod
     async def restore(self, hardware: Hardware, state: State) -> Machine:
-        """No guest code runs unless `state.pages` is read to its end without an error."""
+        """A machine that is stopped: no guest code runs, and no disk changes, until `proceed`."""
 
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "accelerator": self.accelerator, "transport": self.transport}

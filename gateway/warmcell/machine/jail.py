@@ -7,17 +7,21 @@ filter and only the environment and files that it is given. It dies with the thr
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import shutil
 import signal
+import stat
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from warmcell import text, waiting
 from warmcell.errors import BuildError, HostError
+from warmcell.machine import scratch
 from warmcell.machine.cgroup import Cgroup, Limits
 from warmcell_guest import seccomp
 
@@ -37,6 +41,8 @@ class Confinement:
     writable: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     env: Mapping[str, str] = dataclasses.field(default_factory=dict)
     descriptors: Sequence[int] = ()
+    devices: Sequence[str] = ()
+    tmpfs: Mapping[str, int] = dataclasses.field(default_factory=dict)  # folders in memory, and their sizes
     limits: Limits | None = None
     installer: bool = False  # may change `root`, and takes itself for the root user
 
@@ -231,9 +237,13 @@ def _arguments(confinement: Confinement) -> list[str]:
             if f"/{name}" not in confinement.read_only:
                 arguments += ["--symlink", f"usr/{name}", f"/{name}"]
     arguments += ["--dev", "/dev"]
+    for device in confinement.devices:
+        arguments += ["--dev-bind", str(_open_to_all(device)) if _is_root() else device, device]
     for option, paths in (("--ro-bind", confinement.read_only), ("--bind", confinement.writable)):
         for inside, outside in paths.items():
             arguments += ["--dir", os.path.dirname(inside), option, str(outside), inside]
+    for folder, size in confinement.tmpfs.items():
+        arguments += ["--perms", "0777", "--size", str(size), "--tmpfs", folder]
     arguments += ["--remount-ro", "/dev"]
     if not confinement.installer:
         arguments += ["--remount-ro", "/"]
@@ -248,6 +258,16 @@ def _arguments(confinement: Confinement) -> list[str]:
     else:
         arguments += ["--uid", user, "--gid", user]
     return [*arguments, "--", "/usr/bin/env", "--unset=PWD"]
+
+
+@functools.cache
+def _open_to_all(device: str) -> Path:
+    """As root: a twin of a device, for jails' users, who are in no group. Its folder keeps others out."""
+    folder = Path(tempfile.mkdtemp(dir="/dev", prefix="warmcell-"))  # elsewhere, devices may be forbidden
+    scratch.remove_after_exit(folder)
+    os.mknod(folder / "twin", stat.S_IFCHR, os.stat(device).st_rdev)
+    (folder / "twin").chmod(0o666)
+    return folder / "twin"
 
 
 def _assign_user(pid: int, confinement: Confinement) -> None:

@@ -1,4 +1,4 @@
-"""The QEMU backend: a `microvm` machine with two disks, a serial port for the Link, and nothing else."""
+"""The QEMU backend: a `microvm` machine with three disks, a way in for the Link, and nothing else."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from qemu.qmp import QMPClient, QMPError
 
-from warmcell import text, waiting
+from warmcell import waiting
 from warmcell.errors import MachineError
+from warmcell.machine import kvm
 from warmcell.machine.base import (
     DISKS,
     INITRD,
@@ -19,37 +20,44 @@ from warmcell.machine.base import (
     KERNEL_ARGUMENTS,
     MAX_DEVICE_STATE,
     MEMORY,
+    PATIENCE,
     ROOTFS,
     Backend,
     Hardware,
     Machine,
     State,
 )
-from warmcell.machine.jail import Confinement, Jail, refusal
-from warmcell.machine.memory import MappedMemory
+from warmcell.machine.jail import Confinement, Jail
+from warmcell.machine.vsock import Vhost
 from warmcell_guest.wire import MIB
 
 # We report the monitor's failures ourselves; a VMM that we kill would be logged as one.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
-_PATIENCE = 60.0
 _SAVE_SET, _LOAD_SET = 1, 2
 
+_PROCESSORS = {
+    "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
+    "tcg": ("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off"),
+}
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
 class QemuMachine(Machine):
+    vmm = "QEMU"
+
     def __init__(
         self,
         jail: Jail,
         hardware: Hardware,
-        link: socket.socket,
+        serial: socket.socket,
+        vhost: Vhost | None,
         saved_devices: int,
         owned: contextlib.ExitStack,
     ) -> None:
-        super().__init__(jail)
-        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
-        self._link = link
+        super().__init__(jail, hardware)
+        self._serial = serial
+        self._vhost = vhost
         self._saved_devices = saved_devices
         self._monitor = QMPClient()
         self._owned = owned
@@ -65,8 +73,10 @@ class QemuMachine(Machine):
         async with self._talking():
             await self._monitor.execute(name, arguments)
 
-    async def open_link(self) -> socket.socket:
-        return self._link.dup()
+    async def open_link(self, patience: float = PATIENCE) -> socket.socket:
+        return (
+            await self._vhost.dial(self._serial, self.jail, patience) if self._vhost else self._serial.dup()
+        )
 
     async def snapshot(self) -> State:
         await self.command("stop")
@@ -106,34 +116,31 @@ class QemuMachine(Machine):
     @contextlib.asynccontextmanager
     async def _talking(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(PATIENCE):
                 yield
         except (QMPError, EOFError, OSError) as error:
-            await self.kill()
-            if self.jail.log.startswith("bwrap:"):
-                raise refusal(self.jail.last_words()) from error
-            cause = text.one_line(str(error)) or "it did not answer"
-            raise MachineError(f"QEMU failed: {cause}\n{self.jail.last_words()}".strip()) from error
+            raise await self.failure(error) from error
 
 
 class Qemu(Backend):
     name = "qemu"
-    accelerator = "tcg"
-    transport = "virtio-serial"
 
-    def __init__(self, tools: Path, version: str) -> None:
-        self._tools = tools
-        self._version = version
+    def __init__(self, tools: Path, version: str, accelerator: str, transport: str) -> None:
+        super().__init__(tools, version)
+        self.accelerator = accelerator
+        self.transport = transport
 
-    @property
-    def compatibility(self) -> dict[str, str]:
-        return {**self.describe(), "vmm": self._version, "machine": "1"}
-
-    async def boot(self, hardware: Hardware, kernel: Path, initrd: Path) -> Machine:
-        # An emulator does not speculate, so there the guest's defences against that only cost time.
-        command_line = " ".join([*KERNEL_ARGUMENTS, "reboot=t", "mitigations=off"])
-        options = ["-kernel", KERNEL, "-initrd", INITRD, "-append", command_line]
-        async with self._launched(hardware, options, {KERNEL: kernel, INITRD: initrd}) as machine:
+    async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
+        arguments = [*KERNEL_ARGUMENTS, "reboot=t"]
+        if self.accelerator == "tcg":
+            arguments.append("mitigations=off")  # an emulator does not speculate
+        if self.transport == "vsock":
+            arguments.append("warmcell.link=vsock-with-ticket")
+        options = ["-kernel", KERNEL, "-initrd", INITRD, "-append", " ".join(arguments)]
+        async with self._launched(
+            hardware, options, {KERNEL: self.tools / "vmlinuz", INITRD: initrd}
+        ) as machine:
+            await machine.proceed()
             return machine
 
     async def restore(self, hardware: Hardware, state: State) -> Machine:
@@ -148,51 +155,59 @@ class Qemu(Backend):
     async def _launched(
         self, hardware: Hardware, options: list[str], files: dict[str, Path], devices: bytes = b""
     ) -> AsyncIterator[QemuMachine]:
-        """A stopped machine, which runs when the block ends, or is killed if it fails.
+        """A stopped machine, which is killed if the block fails.
 
         Everything that we exchange with QEMU goes through inherited descriptors. So the jail needs no
         writable folder, no other process can find the sockets, and nothing has to be polled for.
         """
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             monitor, their_monitor = _socket_pair(ours, theirs)
-            link, their_link = _socket_pair(ours, theirs)
+            serial, their_serial = _socket_pair(ours, theirs)
             save, load = _memory_file(ours, b"", os.O_WRONLY), _memory_file(theirs, devices, os.O_RDONLY)
+            descriptors = [their_monitor, their_serial, save, load]
+            command = [*self._command(hardware, *descriptors), *options]
+            if vhost := Vhost(theirs) if self.transport == "vsock" else None:
+                command += [
+                    "-device",
+                    f"vhost-vsock-device,guest-cid={vhost.guest_id},vhostfd={vhost.descriptor}",
+                ]
+                descriptors.append(vhost.descriptor)
             jail = await Jail.start(
-                [*self._command(hardware, their_monitor, their_link, save, load), *options],
+                command,
                 Confinement(
-                    self._tools / "usr",
+                    self.tools / "usr",
                     read_only={MEMORY: hardware.memory, ROOTFS: hardware.rootfs, **files},
                     writable=dict(zip(DISKS, hardware.disks, strict=True)),
-                    descriptors=[their_monitor, their_link, save, load],
+                    descriptors=descriptors,
+                    devices=[kvm.DEVICE] if self.accelerator == "kvm" else [],
                     limits=hardware.size.limits,
                 ),
             )
-            machine = QemuMachine(jail, hardware, link, save, ours.pop_all())
+            machine = QemuMachine(jail, hardware, serial, vhost, save, ours.pop_all())
         try:
             await machine.connect(monitor)
             yield machine
-            await machine.proceed()
         except BaseException:
             await machine.kill()
             raise
 
-    def _command(self, hardware: Hardware, monitor: int, link: int, save: int, load: int) -> list[str]:
+    def _command(self, hardware: Hardware, monitor: int, serial: int, save: int, load: int) -> list[str]:
         memory = f"{hardware.size.memory_mib}M"
         drive = "if=none,format=raw,file.locking=off"
-        disk = f"{drive},cache=unsafe,discard=unmap,werror=report"
+        disk = f"{drive},cache=writeback,discard=unmap,werror=report"
         return [
             "/usr/bin/qemu-system-x86_64",
             *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
             *("-sandbox", _SANDBOX),
             *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
-            *("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off"),
+            *_PROCESSORS[self.accelerator],
             *("-smp", str(hardware.size.cpus), "-m", memory),
             *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={MEMORY},readonly=on,rom=off"),
             *("-drive", f"{drive},id=root,file={ROOTFS},readonly=on"),
             *("-device", "virtio-blk-device,drive=root"),
             *("-drive", f"{disk},id=first,file={DISKS[0]}", "-device", "virtio-blk-device,drive=first"),
             *("-drive", f"{disk},id=second,file={DISKS[1]}", "-device", "virtio-blk-device,drive=second"),
-            *("-chardev", f"socket,id=link,fd={link}"),
+            *("-chardev", f"socket,id=link,fd={serial}"),
             *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=link"),
             *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "monitor,mode=control"),

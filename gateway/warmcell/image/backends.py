@@ -1,0 +1,139 @@
+"""Chooses the backend: the best of those that the settings allow, and that really boots on this host."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from warmcell import text
+from warmcell.errors import HostError, InvalidInput
+from warmcell.image import initrd, programs, verdicts
+from warmcell.image.shelf import Artifact, Progress, Shelf
+from warmcell.machine import kvm, scratch
+from warmcell.machine.base import Backend, Hardware, Size
+from warmcell.machine.qemu import Qemu
+from warmcell.machine.vsock import Vhost
+from warmcell.settings import Settings
+
+BOOT_PATIENCE = 60.0
+
+_TRIAL_INIT = b"#!/bin/busybox sh\necho warmcell has booted\nexec /bin/busybox sleep 999\n"
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    reasons: list[str]  # why nothing better was chosen
+
+
+def check_request(settings: Settings) -> None:
+    """Refuse what is plainly impossible, before anything is built."""
+    if settings.backend == "firecracker" and not _allows_firecracker(settings):
+        raise InvalidInput("Firecracker needs KVM and vsock; set `accelerator` and `transport` to auto")
+    if _needs_kvm(settings):
+        with _explained("KVM was asked for"):
+            kvm.check()
+
+
+def foresee(settings: Settings) -> Choice | None:
+    """What `choose` will say, if that is certain with no tools to try."""
+    reasons = []
+    if settings.accelerator != "tcg":
+        try:
+            kvm.check()
+            return None
+        except HostError as error:
+            reasons.append(f"No KVM: {error}")
+    return Choice(Qemu(Path(), "", "tcg", _qemu_transport(settings)), reasons)
+
+
+async def choose(settings: Settings, tools: Artifact, progress: Progress, *, download: bool = True) -> Choice:
+    """What was asked for by name is never replaced: that raises HostError."""
+    accelerator, reasons = "tcg", []
+    if settings.accelerator != "tcg":
+        try:
+            kvm.check()
+            await _try_booting(_qemu(tools, "kvm", "virtio-serial"), tools, progress)
+            accelerator = "kvm"
+        except HostError as error:
+            if _needs_kvm(settings):
+                raise HostError(f"KVM was asked for, but {error}") from error
+            reasons.append(f"No KVM: {error}")
+    if accelerator == "kvm" and _allows_firecracker(settings):
+        try:
+            backend = _firecracker(tools, await programs.obtain(settings, tools, progress, download=download))
+            await _try_booting(backend, tools, progress)
+            return Choice(backend, reasons)
+        except HostError as error:
+            if settings.backend == "firecracker":
+                raise HostError(f"Firecracker was asked for, but {error}") from error
+            reasons.append(f"No Firecracker: {error}")
+    return Choice(_qemu(tools, accelerator, _qemu_transport(settings)), reasons)
+
+
+def recall(tools: Artifact, facts: Mapping[str, str]) -> Backend:
+    """The backend that a template's facts describe."""
+    if facts["backend"] == "firecracker":
+        return _firecracker(tools, Shelf(tools.home, "vmms").get(facts["program"]))
+    return _qemu(tools, facts["accelerator"], facts["transport"])
+
+
+def _needs_kvm(settings: Settings) -> bool:
+    return settings.accelerator == "kvm" or settings.backend == "firecracker"
+
+
+def _allows_firecracker(settings: Settings) -> bool:
+    return (
+        settings.backend != "qemu" and settings.accelerator != "tcg" and settings.transport != "virtio-serial"
+    )
+
+
+def _qemu_transport(settings: Settings) -> str:
+    if settings.transport != "vsock":
+        return "virtio-serial"
+    with _explained("vsock was asked for"):
+        Vhost.check()
+    return "vsock"
+
+
+def _qemu(tools: Artifact, accelerator: str, transport: str) -> Backend:
+    return Qemu(tools.path, tools.facts["debian"]["qemu-system-x86"], accelerator, transport)
+
+
+def _firecracker(tools: Artifact, program: Artifact) -> Backend:
+    from warmcell.machine.firecracker import Firecracker
+
+    return Firecracker(tools.path, program / "firecracker", program.facts["version"])
+
+
+async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) -> None:
+    async def trial() -> None:
+        progress(f"Trying {backend.name} with KVM")
+        with scratch.folder(tools.home) as folder:
+            (folder / "initrd").write_bytes(initrd.build(tools, {"init": _TRIAL_INIT}))
+            (folder / "initrd").chmod(0o444)
+            hardware = Hardware.blank(Size(256, 1, 1), folder / "initrd", folder)
+            machine = await backend.boot(hardware, folder / "initrd")
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(BOOT_PATIENCE):
+                        while "warmcell has booted" not in machine.jail.log and not machine.jail.ended:
+                            await asyncio.sleep(0.05)
+            finally:
+                await machine.kill()
+        if "warmcell has booted" not in machine.jail.log:
+            console = text.one_line(machine.jail.last_words(2)) or "nothing"
+            raise HostError(
+                f"a guest did not boot in {BOOT_PATIENCE:g} s on {backend.name} (it said {console})"
+            )
+
+    await verdicts.once(tools.home, [tools.id, backend.compatibility], trial)
+
+
+@contextlib.contextmanager
+def _explained(request: str) -> Iterator[None]:
+    try:
+        yield
+    except HostError as error:
+        raise HostError(f"{request}, but {error}") from error

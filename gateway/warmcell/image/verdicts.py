@@ -1,0 +1,40 @@
+"""Remembers how slow trials came out, such as whether KVM boots, until the host next starts.
+
+`warmcell doctor` and `warmcell image build` try again.
+"""
+
+import os
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from warmcell.errors import HostError, MachineError
+from warmcell.image.shelf import digest
+from warmcell.machine import scratch
+
+
+async def once(
+    home: Path, subject: object, trial: Callable[[], Awaitable[None]], *, remember_success: bool = True
+) -> None:
+    """Raise HostError if `trial` fails now, or failed when it was last run for this `subject`."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
+    path = home / "verdicts" / digest([subject, boot_id])
+    try:
+        failure = path.read_text()
+    except FileNotFoundError:
+        try:
+            await trial()
+            if not remember_success:
+                return
+            failure = ""
+        except (HostError, MachineError) as error:
+            failure = str(error)
+        with scratch.folder(home) as folder:
+            (folder / "verdict").write_text(failure)
+            os.replace(folder / "verdict", scratch.private_folder(path.parent) / path.name)
+    if failure:
+        raise HostError(failure)
+
+
+def forget(home: Path) -> None:
+    shutil.rmtree(home / "verdicts", ignore_errors=True)

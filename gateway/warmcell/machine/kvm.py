@@ -1,0 +1,42 @@
+"""What the host offers for hardware virtualisation."""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+from warmcell.errors import HostError
+
+DEVICE = "/dev/kvm"
+
+
+def check() -> None:
+    """Raise HostError if KVM cannot work. That it does work, only a boot can show."""
+    # Some cloud VMs have a /dev/kvm without these, on which a stock guest hangs.
+    if not {"vmx", "svm"} & set(_processor().get("flags", "").split()):
+        raise HostError(
+            "the processor offers no hardware virtualisation; turn it on in the firmware, "
+            "or choose a cloud instance that allows nested VMs"
+        )
+    require_device(DEVICE, "kvm_intel or kvm_amd")
+
+
+def require_device(path: str, module: str) -> None:
+    if not os.path.exists(path):
+        raise HostError(f"there is no {path}; load the module {module}, or pass the device to the container")
+    if not os.access(path, os.R_OK | os.W_OK):
+        raise HostError(f"you may not open {path}; run `sudo usermod -aG kvm $USER` and log in again")
+
+
+def processor_fingerprint() -> str:
+    """A guest under KVM has seen the real processor, and can go on only on one like it."""
+    traits = [_processor().get(name, "") for name in ("vendor_id", "cpu family", "model", "flags")]
+    return hashlib.sha256(repr(traits).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return {
+        name.strip(): value.strip() for name, _, value in (line.partition(":") for line in first.splitlines())
+    }

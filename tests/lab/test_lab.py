@@ -1,0 +1,76 @@
+"""What can be tested only in the lab."""
+
+import json
+import os
+import secrets
+import socket
+
+import pytest
+
+from guards.test_jail import test_memory_and_processes_are_capped, test_the_processor_is_capped  # noqa: F401
+from helpers import ROOT, value
+from warmcell.errors import MachineError
+from warmcell.kernel.kernel import Kernel
+from warmcell.machine import cgroup
+from warmcell.machine.base import Hardware, Size
+from warmcell.machine.firecracker_api import Api
+from warmcell_guest.wire import TICKET_SIZE, VSOCK_PORT
+
+EXPECTED = os.environ["LAB_EXPECTS"]
+
+
+def test_the_backend_is_the_one_that_this_lab_is_for(template):
+    assert " ".join(template.backend.describe().values()) == EXPECTED
+
+
+def test_the_caps_here_are_cgroup_v2():
+    assert [(parent / "cgroup.controllers").exists() for parent in cgroup.parents().values()] == [True] * 3
+
+
+if EXPECTED == "qemu kvm vsock":
+
+    async def test_the_agent_admits_no_other_process_on_the_host(kernel):
+        address = (kernel.life.machine._vhost.guest_id, VSOCK_PORT)
+        for ticket in (b"", bytes(TICKET_SIZE), os.urandom(TICKET_SIZE)):
+            with socket.socket(socket.AF_VSOCK) as stranger:
+                stranger.connect(address)
+                stranger.sendall(ticket)
+                assert await value(kernel, "1") == 1  # by now the agent has seen it, and kept to us
+                with pytest.raises(BlockingIOError):
+                    stranger.recv(1, socket.MSG_DONTWAIT)
+
+    async def test_an_address_that_is_taken_is_passed_over(start, monkeypatch):
+        draws = iter([7, 7, 8])
+        monkeypatch.setattr(secrets, "randbelow", lambda _: next(draws))
+        kernels = [await start(env={"N": name}) for name in "ab"]
+        assert len({kernel.life.machine._vhost.guest_id for kernel in kernels}) == 2
+        assert [await value(kernel, "import os\nos.environ['N']") for kernel in kernels] == ["a", "b"]
+
+
+if EXPECTED.startswith("firecracker"):
+
+    async def test_the_recorded_exchanges_are_what_firecracker_says(template, tmp_path, monkeypatch):
+        """To record them again, copy the line that this prints when it fails."""
+        exchanges, exchange = [], Api._exchange
+
+        def record(api, method, path, body):
+            status, answer = exchange(api, method, path, body)
+            exchanges.append([method, path, json.loads(body), status, answer.decode()])
+            return status, answer
+
+        monkeypatch.setattr(Api, "_exchange", record)
+        size = Size(512, 1, 16)
+        hardware = Hardware.blank(size, template.image.root / "rootfs", tmp_path)
+        machine = await template.backend.boot(hardware, template.image.boot / "initrd")
+        try:
+            await machine.snapshot()
+            with pytest.raises(MachineError):
+                await machine.tell(Api.load)
+        finally:
+            await machine.kill()
+        async with Kernel(template) as kernel:
+            await kernel.suspend()
+        print(json.dumps(exchanges))
+        assert (
+            exchanges == json.loads((ROOT / "tests/unit/firecracker_exchanges.json").read_text())["exchanges"]
+        )
