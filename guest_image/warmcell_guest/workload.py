@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import select
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -54,6 +55,19 @@ class Workload:
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+        if number == signal.SIGINT and int((_CGROUP / "pids.current").read_text()) > 0.9 * MAX_PROCESSES:
+            self._kill_subprocesses()
+
+    def _kill_subprocesses(self) -> None:
+        """A fork bomb outruns any signal, and would leave ipykernel no time to act on its own."""
+        (_CGROUP / "pids.max").write_text("0")
+        done = {self.pid}
+        while rest := set(map(int, (_CGROUP / "cgroup.procs").read_text().split())) - done:
+            for pid in rest:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            done |= rest
+        (_CGROUP / "pids.max").write_text(str(MAX_PROCESSES))
 
     def wait(self, timeout: float) -> None:
         select.select([self._handle], [], [], timeout)

@@ -71,7 +71,11 @@ def pack(path, guest, script, firecracker):
     """The project, and enough of a home that the lab needs no network."""
 
     def ours(entry):
-        return None if "__pycache__" in entry.name else entry.replace(uid=0, gid=0, uname="", gname="")
+        return (
+            None
+            if "__pycache__" in entry.name
+            else entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
+        )
 
     home = guest.boot.home
     with tarfile.open(path, "w") as cargo:
@@ -100,7 +104,7 @@ async def boot(host, folder, console):
     command = f"""/usr/bin/qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none -nic none
         -machine microvm -bios qboot.rom -accel tcg -cpu max,la57=off -m 3072
         -kernel /vm/kernel -initrd /vm/initrd
-        -append "console=ttyS0 quiet panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check nowatchdog"
+        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check nowatchdog"
         -chardev socket,id=console,fd={console} -serial chardev:console"""
     for disk in ("root", "cargo"):
         command += f" -drive if=none,format=raw,file.locking=off,readonly=on,id={disk},file=/vm/{disk}"

@@ -54,7 +54,7 @@ FORK_BOMB = """
 import subprocess, sys
 subprocess.run([sys.executable, "-S", "-c", '''
 import os, _signal
-_signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+_signal.signal(_signal.SIGINT, _signal.SIG_IGN)
 marker = os.open({marker!r}, os.O_WRONLY | os.O_CREAT)
 while True:
     try:
