@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
+import dataclasses
 import os
 
 import hypothesis
 import pytest
 
 from helpers import vmms, wait_for
+from warmcell.fleet.fleet import fleet_in
 from warmcell.image.prepare import prepare
 from warmcell.kernel.kernel import Kernel
 from warmcell.settings import Settings
@@ -26,6 +28,16 @@ def _own_jupyter_folders(tmp_path_factory):
     os.environ["WARMCELL_CONFIG"] = str(config)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_pins_are_left(settings):
+    """Or `prune` would keep old templates for ever, for state folders that are gone."""
+    before = set(settings.home.glob("pins/*"))
+    yield
+    for path in set(settings.home.glob("pins/*")) - before:
+        if b"pytest" in path.read_bytes():
+            path.unlink()
+
+
 @pytest.fixture(autouse=True)
 def _no_vm_is_left():
     before = set(vmms())
@@ -34,7 +46,7 @@ def _no_vm_is_left():
 
 
 @pytest.fixture(scope="session")
-def settings():
+def settings(_own_jupyter_folders):
     return Settings.load()
 
 
@@ -53,3 +65,17 @@ async def start(template):
 @pytest.fixture
 async def kernel(start):
     return await start()
+
+
+@pytest.fixture
+def open_fleet(template, settings, tmp_path):
+    """Each fleet finds the kernels of the one before."""
+    return lambda **changes: fleet_in(tmp_path / "state", dataclasses.replace(settings, **changes))
+
+
+@pytest.fixture(scope="module")
+def gateway(template, tmp_path_factory):
+    from gateways import Gateway  # its clients are not installed in the lab
+
+    with Gateway(tmp_path_factory.mktemp("gateway")) as running:
+        yield running

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import signal
 import subprocess
 
 import httpx
@@ -11,7 +12,7 @@ from jupyter_client.session import Session
 from jupyter_server.services.kernels.connection import base as framing
 from websockets.sync.client import connect
 
-from helpers import DEADLINE, WARMCELL
+from helpers import DEADLINE, WARMCELL, warmcell
 
 V1 = "v1.kernel.websocket.jupyter.org"
 
@@ -19,18 +20,33 @@ V1 = "v1.kernel.websocket.jupyter.org"
 class Server:
     """Anything that speaks Jupyter's kernel API."""
 
-    def __init__(self, url, token):
+    def __init__(self, url, token, **options):
         self.url, self.token = url, token
-        self.http = httpx.Client(base_url=url, headers={"Authorization": f"token {token}"}, timeout=DEADLINE)
+        self.http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"token {token}"} if token else {},
+            timeout=DEADLINE,
+            **options,
+        )
+
+    def create(self, **body):
+        created = self.http.post("/api/kernels", json=body)
+        assert created.status_code == 201, created.text
+        return f"/api/kernels/{created.json()['id']}"
+
+    def execute(self, kernel, code, **body):
+        return self.http.post(f"{kernel}/execute", json={"code": code, **body}).json()
+
+    def state(self, kernel):
+        return self.http.get(kernel).json()["warmcell"]["state"]
 
     @contextlib.contextmanager
     def kernel(self, **body):
-        created = self.http.post("/api/kernels", json=body)
-        assert created.status_code == 201, created.text
+        path = self.create(**body)
         try:
-            yield f"/api/kernels/{created.json()['id']}"
+            yield path
         finally:
-            self.http.delete(f"/api/kernels/{created.json()['id']}")
+            self.http.delete(path)
 
     @contextlib.contextmanager
     def channels(self, kernel, session="s", protocol=None, **options):
@@ -43,31 +59,49 @@ class Server:
 
 
 class Gateway(Server):
-    def __init__(self, folder, *flags):
-        self.log = folder / "gateway.log"
+    """Another on the same `folder` finds this one's kernels."""
+
+    def __init__(self, folder, *flags, program=WARMCELL, launch=None, **options):
+        self.log, self.state_dir = folder / "gateway.log", folder / "state"
         with self.log.open("w") as log:
-            command = [*WARMCELL, "serve", "--port", "0", *flags]
-            self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+            command = [*program, "serve", "--port", "0", "--state-dir", self.state_dir, *flags]
+            self.process = subprocess.Popen(
+                list(map(str, command)), stdout=subprocess.PIPE, stderr=log, text=True, **(launch or {})
+            )
         banner = self.process.stdout.readline() + self.process.stdout.readline()
         assert "token" in banner, self.log.read_text()
-        super().__init__(re.search(r"http://\S+", banner)[0], re.search(r"token: (\S+)", banner)[1])
+        super().__init__(
+            re.search(r"https?://\S+", banner)[0], re.search(r"token: (\S+)", banner)[1], **options
+        )
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.http.close()
+        killed = self.process.poll() is not None
         self.process.terminate()
         self.process.communicate(timeout=DEADLINE)
-        assert self.process.returncode == 0
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        assert self.process.returncode == (-signal.SIGKILL if killed else 0)
         assert self.token not in self.log.read_text()
 
-    def execute(self, kernel, code, **body):
-        return self.http.post(f"{kernel}/execute", json={"code": code, **body}).json()
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
-    def state(self, kernel):
-        return self.http.get(kernel).json()["warmcell"]["state"]
+    def tokens(self, *arguments):
+        result = warmcell("token", *arguments, "--state-dir", self.state_dir)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.strip()
+
+    def owner(self, *arguments):
+        return Server(self.url, self.tokens("create", *arguments))
+
+    def metric(self, name):
+        return float(
+            re.search(rf"^{re.escape(name)} (\S+)$", self.http.get("/metrics").text, re.MULTILINE)[1]
+        )
 
 
 class Channels:

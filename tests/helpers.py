@@ -13,8 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from warmcell.kernel import mail
 from warmcell.kernel.execute import execute
 from warmcell.message import Message
+from warmcell.models import Wishes
 from warmcell_guest.wire import Lane
 
 ROOT = Path(__file__).parent.parent
@@ -55,6 +57,10 @@ async def value(kernel, code):
     return ast.literal_eval(execution.stdout.splitlines()[-1])
 
 
+def create(fleet, owner="ada", env=None, **wishes):
+    return fleet.create(owner, fleet.settings.image, env or {}, Wishes(**wishes))
+
+
 def vmms(pid=None):
     """The VMM processes that a process has started."""
     found = []
@@ -86,7 +92,7 @@ class Peer:
     async def send(self, kind, content=None, lane=Lane.SHELL, buffers=()):
         message = Message.new(lane, kind, content or {}, session="test")
         message.buffers = list(buffers)
-        await self.kernel.send(self.client, message)
+        await mail.send(self.kernel, self.client, message)
         return message
 
     async def execute(self, code, **options):

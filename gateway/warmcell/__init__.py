@@ -1,5 +1,18 @@
 """Jupyter kernels in warm microVMs."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from warmcell.errors import WarmcellError
 
-__all__ = ["WarmcellError"]
+if TYPE_CHECKING:
+    from warmcell.sdk import AsyncSandbox, CommandResult, Execution, Sandbox, run
+
+__all__ = ["AsyncSandbox", "CommandResult", "Execution", "Sandbox", "WarmcellError", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    """The provisioner and the command import this package too, and should not wait for the SDK."""
+    if name not in __all__:
+        raise AttributeError(f"module 'warmcell' has no attribute {name!r}")
+    return getattr(importlib.import_module("warmcell.sdk"), name)

@@ -1,19 +1,74 @@
 """One event loop in a thread of its own, for callers that have none that keeps running.
 
-A blocking KernelManager runs its loop only during a call, and may use another for the next. A kernel
-needs one loop all the time, and its jail needs a thread that lives as long as the process.
+A blocking KernelManager runs its loop only during a call, and a blocking Sandbox has none. A kernel needs
+one loop all the time, and its jail needs a thread that lives as long as the process.
 """
 
 import asyncio
+import concurrent.futures
+import contextvars
+import inspect
 import os
+import queue
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+Errand = Callable[[], object]
+
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork does not inherit the thread
+_caller: contextvars.ContextVar[Callable[[Errand], Awaitable[object]]] = contextvars.ContextVar("caller")
+
+
+async def call(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the background loop. Cancelling the caller cancels it there."""
+    if (theirs := asyncio.get_running_loop()) is _loop():
+        return await work
+
+    async def perform(errand: Errand) -> object:
+        return await result if inspect.isawaitable(result := errand()) else result
+
+    def send_back(errand: Errand) -> Awaitable[object]:
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(perform(errand), theirs))
+
+    return await asyncio.wrap_future(_submit(work, send_back))
+
+
+def wait(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work` on the background loop, and block. Ctrl-C cancels it there."""
+    errands: queue.SimpleQueue[tuple[Errand, concurrent.futures.Future[object]] | None] = queue.SimpleQueue()
+
+    def send_back(errand: Errand) -> Awaitable[object]:
+        done: concurrent.futures.Future[object] = concurrent.futures.Future()
+        errands.put((errand, done))
+        return asyncio.wrap_future(done)
+
+    outcome = _submit(work, send_back)
+    outcome.add_done_callback(lambda _: errands.put(None))
+    try:
+        while waiting := errands.get():
+            errand, done = waiting
+            if done.set_running_or_notify_cancel():
+                done.set_result(errand())
+        return outcome.result()
+    finally:
+        outcome.cancel()
+
+
+async def in_caller(errand: Errand) -> None:
+    """From within `work`: run the user's code in the user's thread, where it can hold up nobody else."""
+    await _caller.get()(errand)
+
+
+def _submit(
+    work: Coroutine[Any, Any, T], send_back: Callable[[Errand], Awaitable[object]]
+) -> concurrent.futures.Future[T]:
+    context = contextvars.copy_context()
+    context.run(_caller.set, send_back)
+    return context.run(asyncio.run_coroutine_threadsafe, work, _loop())
 
 
 def _loop() -> asyncio.AbstractEventLoop:
@@ -22,8 +77,3 @@ def _loop() -> asyncio.AbstractEventLoop:
             _loops[pid] = asyncio.new_event_loop()
             threading.Thread(target=_loops[pid].run_forever, name="warmcell", daemon=True).start()
         return _loops[pid]
-
-
-async def call(work: Coroutine[Any, Any, T]) -> T:
-    """Run `work` on the background loop. Cancelling the caller cancels it there."""
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _loop()))

@@ -2,8 +2,12 @@
 
 WarmcellError
 ├── InvalidInput      a setting, recipe or request is wrong
-├── NotFound          no such image, kernel or session
+├── NotFound          no such image, kernel, session, checkpoint or file
+├── Unauthorized      the token is missing, wrong, expired or revoked
+├── Forbidden         the token is good, but not for this
 ├── LimitExceeded     a stated limit was reached
+│   └── TooLarge      by the size of one request
+├── Unavailable       there is no room just now, or the gateway is stopping; try again
 ├── HostError         this host lacks something
 ├── BuildError        an image or template could not be built
 ├── IntegrityError    something stored has changed, and is refused
@@ -15,19 +19,43 @@ WarmcellError
 
 
 class WarmcellError(Exception):
-    pass
+    status = 500  # what a gateway answers
 
 
 class InvalidInput(WarmcellError):
-    pass
+    status = 400
 
 
 class NotFound(WarmcellError):
-    pass
+    status = 404
+
+
+class Unauthorized(WarmcellError):
+    status = 401
+
+
+class Forbidden(WarmcellError):
+    status = 403
 
 
 class LimitExceeded(WarmcellError):
-    pass
+    status = 429
+
+    def __init__(self, message: str, limit: str = "other") -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class TooLarge(LimitExceeded):
+    status = 413
+
+
+class Unavailable(WarmcellError):
+    status = 503
+
+    def __init__(self, message: str, limit: str = "other") -> None:
+        super().__init__(message)
+        self.limit = limit
 
 
 class HostError(WarmcellError):
@@ -39,7 +67,7 @@ class BuildError(WarmcellError):
 
 
 class IntegrityError(WarmcellError):
-    pass
+    status = 422
 
 
 class MachineError(WarmcellError):
@@ -51,8 +79,18 @@ class LinkError(MachineError):
 
 
 class GuestError(WarmcellError):
-    pass
+    status = 502
+
+    def __init__(self, message: str, errno: int | None = None) -> None:
+        super().__init__(message)
+        self.errno = errno
 
 
 class KernelDead(WarmcellError):
-    pass
+    status = 409
+
+
+def for_status(status: int, message: str) -> WarmcellError:
+    """The error that a gateway's answer stands for."""
+    kinds: tuple[type[WarmcellError], ...] = (*WarmcellError.__subclasses__(), TooLarge)
+    return next((kind for kind in kinds if kind.status == status != 500), WarmcellError)(message)

@@ -7,6 +7,7 @@ something on the host needs to look inside it.
 import builtins
 import dataclasses
 import datetime
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeVar
@@ -42,9 +43,10 @@ def decode(data: bytes, shape: type[T], what: str) -> T:
         raise InvalidInput(f"{what} is malformed: {error}") from None
 
 
-def timestamp(moment: datetime.datetime | None = None) -> str:
+def timestamp(unix_time: float | None = None) -> str:
     """Jupyter's gateway client insists on both the fraction and the Z."""
-    return (moment or datetime.datetime.now(datetime.UTC)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    moment = datetime.datetime.fromtimestamp(time.time() if unix_time is None else unix_time, datetime.UTC)
+    return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
 def _as_utf8(part: bytes) -> bytes:
@@ -95,6 +97,7 @@ class Message:
         session: str,
         parent: bytes = b"{}",
         route: Sequence[bytes] = (),
+        metadata: Mapping[str, object] = {},
     ) -> Self:
         header = {
             "msg_id": uuid.uuid4().hex,
@@ -105,7 +108,14 @@ class Message:
             "version": "5.3",
         }
         return cls.parse(
-            lane, route, [msgspec.json.encode(header), parent, b"{}", msgspec.json.encode(content)]
+            lane,
+            route,
+            [
+                msgspec.json.encode(header),
+                parent,
+                msgspec.json.encode(metadata),
+                msgspec.json.encode(content),
+            ],
         )
 
     @property

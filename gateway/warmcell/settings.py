@@ -39,7 +39,10 @@ def seconds(value: object) -> float:
 def _one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if value not in choices:
-            raise ValueError("one of " + ", ".join(choices))
+            nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
+            raise ValueError(
+                f"one of {', '.join(choices)}" + "".join(f" (did you mean {word!r}?)" for word in nearest)
+            )
         return str(value)
 
     return parse
@@ -52,6 +55,21 @@ def _matching(pattern: re.Pattern[str], description: str) -> Callable[[object], 
         return value
 
     return parse
+
+
+def _list_of(item: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
+    def parse(value: object) -> tuple[str, ...]:
+        items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
+        return tuple(item(one).lower().rstrip("/") for one in items)
+
+    return parse
+
+
+def _base_path(value: object) -> str:
+    path = _matching(re.compile(r"/?([A-Za-z0-9_~-][A-Za-z0-9._~-]*(/|\Z))*"), "a path, such as /warmcell")(
+        value
+    )
+    return f"/{path.strip('/')}".rstrip("/")
 
 
 def _path(value: object) -> Path:
@@ -68,6 +86,10 @@ def _setting(default: object, parse: Callable[[object], object], help: str, *, s
 
 
 _image_name = _matching(NAME, "a name of lower-case letters, digits, dots, dashes and underscores")
+_url = _matching(re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?"), "like http://host:8888, with no token in it")
+_hosts = _list_of(_matching(re.compile(r"[\w.-]+"), "a list of host names, with no port"))
+_origins = _list_of(_matching(re.compile(r"[\w+-]+://[\w.:\[\]-]+/?"), "a list like https://app.example.com"))
+_limit = _whole_number(0, 10**12 - 1)
 _token = _matching(re.compile(r"[!-~]+"), "printable ASCII with no spaces")
 _address = _matching(re.compile(r"[\w.:%-]+"), "an address, such as 127.0.0.1")
 
@@ -92,16 +114,49 @@ class Settings:
     idle_suspend: float = _setting(
         300.0, seconds, "Suspend a kernel after this many idle seconds; 0 = never."
     )
+    suspended_ttl: float = _setting(
+        7 * 86_400.0, seconds, "Remove a kernel that has been suspended this long; 0 = never."
+    )
+    max_lifetime: float = _setting(0.0, seconds, "Remove a kernel this long after its creation; 0 = never.")
+    state_dir: Path | None = _setting(
+        None, _path, "Where the gateway keeps its kernels; by default, in home."
+    )
+    pool: int = _setting(0, _whole_number(0, 1000), "How many spare VMs the gateway keeps ready.")
     ip: str = _setting("127.0.0.1", _address, "The address that the gateway listens on.")
     port: int = _setting(8888, _whole_number(0, 65535), "The port that the gateway listens on; 0 = any.")
-    token: str | None = _setting(None, _token, "The gateway's token; by default a new one.", secret=True)
-    max_kernels: int = _setting(100, _whole_number(1, 1_000_000), "The most kernels that the gateway holds.")
+    base_path: str = _setting("", _base_path, "The path that all routes are beneath, such as /warmcell.")
+    tls_cert: Path | None = _setting(None, _path, "A certificate chain in PEM, to serve HTTPS.")
+    tls_key: Path | None = _setting(None, _path, "Its key, unless that is in the same file.")
+    allowed_hosts: tuple[str, ...] = _setting((), _hosts, "More names that the gateway answers to.")
+    allowed_origins: tuple[str, ...] = _setting((), _origins, "Sites whose pages may call the gateway.")
+    url: str | None = _setting(None, _url, "The gateway to use.")
+    token: str | None = _setting(None, _token, "The token to send; for serve, the admin's.", secret=True)
+    max_kernels: int = _setting(1000, _whole_number(1, 1_000_000), "The most kernels, awake or asleep.")
+    max_running: int = _setting(100, _limit, "The most VMs that run at once; 0 = no limit.")
+    max_memory_mib: int = _setting(0, _limit, "The most that their `memory_mib` may add up to; 0 = no limit.")
+    max_stored_mib: int = _setting(0, _limit, "The most disk that kernels may take; 0 = no limit.")
+    owner_max_kernels: int = _setting(0, _limit, "As max_kernels, for each owner.")
+    owner_max_running: int = _setting(0, _limit, "As max_running, for each owner.")
+    owner_max_memory_mib: int = _setting(0, _limit, "As max_memory_mib, for each owner.")
+    owner_max_stored_mib: int = _setting(0, _limit, "As max_stored_mib, for each owner.")
+
+    def served_at(self, port: int) -> str:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.ip, self.ip)
+        scheme = "https" if self.tls_cert else "http"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{self.base_path}"
+
+    @property
+    def state_folder(self) -> Path:
+        return self.state_dir or self.home / "state"
 
     @classmethod
     def load(cls, given: Mapping[str, object] | None = None, origin: str = "the arguments") -> Self:
         """The settings in force. In `given`, None stands for a value that was not given."""
         path = config_path()
-        values = {name: _parse(name, value, f"{name} in {path}") for name, value in _read(path).items()}
+        values = {
+            name: _parse(name, value, f"{name} in {place_of(name, path)}")
+            for name, value in _read(path).items()
+        }
         for name in FIELDS:
             if text := os.environ.get(variable := f"WARMCELL_{name.upper()}"):
                 values[name] = _parse(name, text, variable)
@@ -135,6 +190,13 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InvalidInput(f"{path} is not TOML in UTF-8: {error}") from error
 
 
+def place_of(key: str, path: Path) -> str:
+    """The file and line of a key in a TOML file, which tomllib does not keep."""
+    start = re.compile(rf"""\s*\[*\s*["']?{re.escape(key)}["']?\s*[=.\]]""")
+    lines = path.read_text(encoding="utf-8-sig").split("\n")
+    return next((f"{path}, line {n}," for n, line in enumerate(lines, 1) if start.match(line)), str(path))
+
+
 def _read(path: Path) -> dict[str, Any]:
     return read_toml(path) if os.path.exists(path) or os.environ.get("WARMCELL_CONFIG") else {}
 
@@ -145,5 +207,5 @@ def _parse(name: str, value: object, where: str) -> Any:
     try:
         return FIELDS[name].metadata["parse"](value)
     except ValueError as error:
-        shown = f", not {value!r}" if FIELDS[name].repr else ""
+        shown = f", not {value!r}" if name not in ("token", "url") else ""
         raise InvalidInput(f"{where} must be {error}{shown}") from None

@@ -1,7 +1,7 @@
 """What the host can ask of the agent, on the Link's AGENT lane.
 
 A call is a JSON object `{"id", "call", "args"}` and any binary parts. Its answer is `{"id", "result"}`
-or `{"id", "error"}`, and any binary parts. The one message that is not an answer is `{"exit"}`.
+or `{"id", "error", "errno"}`, and any binary parts. The one message that is not an answer is `{"exit"}`.
 """
 
 import json
@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable
 
 from warmcell_guest import system
+from warmcell_guest.files import Files
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import Workload
 from warmcell_guest.workspace import Workspace
@@ -36,13 +37,19 @@ class Calls:
         self._workload = workload
         self._workspace = workspace
         self._to_kernel = to_kernel
+        self._files = Files()
 
     def answer(self, parts: Parts) -> Parts:
         request = json.loads(parts[0])
         try:
             result = getattr(self, "on_" + request["call"])(*parts[1:], **request["args"])
-        except (OSError, ValueError) as error:
-            return [json.dumps({"id": request["id"], "error": str(error)}).encode()]
+        except Exception as error:  # if process 1 ends, so does the VM
+            cause = getattr(error, "strerror", None) or repr(error)
+            return [
+                json.dumps(
+                    {"id": request["id"], "error": cause, "errno": getattr(error, "errno", None)}
+                ).encode()
+            ]
         if isinstance(result, bytes):
             return [json.dumps({"id": request["id"]}).encode(), result]
         return [json.dumps({"id": request["id"], "result": result}, ensure_ascii=False).encode()]
@@ -54,15 +61,20 @@ class Calls:
         now_ns: int,
         names: dict[str, str],
         session: str,
-        env: dict[str, str],
-        used_disk: bool,
+        env: dict[str, str] | None = None,
+        used_disk: bool = False,
+        keep_random_state: bool = False,
     ) -> None:
-        """Make this clone unique. The host sends it nothing else until this is answered."""
+        """Make this clone unique. The host sends it nothing else until this is answered.
+
+        A copy of a kernel that is in use gets no `env`.
+        """
         system.set_clock(now_ns)
         self._identity.renew(entropy, **names)
+        self._files.close_all()
         if used_disk:
             self._workspace.mount_used_disk()
-        self._workload.renew_identity(session, env)
+        self._workload.renew_identity(session=session, env=env, keep_random_state=keep_random_state)
 
     def on_wake(self, *, now_ns: int) -> None:
         system.set_clock(now_ns)
@@ -88,8 +100,26 @@ class Calls:
     def on_changed_files(self) -> list[str]:
         return self._workspace.changes()
 
-    def on_read_file(self, *, path: str, offset: int) -> bytes:
-        return self._workspace.read(path, offset)
+    def on_list_files(self, *, path: str, after: str) -> list[dict[str, object]]:
+        return self._files.entries(path, after)
 
-    def on_write_file(self, data: bytes, *, path: str, offset: int) -> None:
-        self._workspace.write(path, offset, data)
+    def on_remove_file(self, *, path: str) -> None:
+        self._files.remove(path)
+
+    def on_open_file(self, *, handle: int, path: str) -> int | None:
+        return self._files.open(handle, path)
+
+    def on_read_file(self, *, handle: int) -> bytes:
+        return self._files.read(handle)
+
+    def on_create_file(self, *, handle: int) -> None:
+        self._files.create(handle)
+
+    def on_write_file(self, data: bytes, *, handle: int) -> None:
+        self._files.write(handle, data)
+
+    def on_publish_file(self, *, handle: int, path: str) -> None:
+        self._files.publish(handle, path)
+
+    def on_close_file(self, *, handle: int) -> None:
+        self._files.close(handle)

@@ -19,14 +19,13 @@ from jupyter_client.session import Session
 from warmcell_guest import workspace
 
 
-def serve(hook: socket.socket, session: Session) -> None:
+def serve(hook: socket.socket, jupyter: Session) -> None:
     """Take identities from the agent. A thread of its own costs far less than a Jupyter request."""
 
     def run() -> None:
         for line in hook.makefile("rb"):
             try:
-                identity = json.loads(line)
-                _renew(session, identity["session"], identity["env"])
+                _renew(jupyter, **json.loads(line))
             except Exception as error:  # whatever it is, the clone must not be used
                 hook.sendall(repr(error).encode())
             else:
@@ -36,17 +35,19 @@ def serve(hook: socket.socket, session: Session) -> None:
     threading.Thread(target=run, name="Identity", daemon=True).start()
 
 
-def _renew(session: Session, session_id: str, env: dict[str, str]) -> None:
+def _renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_random_state: bool) -> None:
     """Called after the guest's own generator has been reseeded."""
-    random.seed(int.from_bytes(os.urandom(32)))
-    if "numpy.random" in sys.modules:
-        _reseed_numpy(sys.modules["numpy"])
+    if not keep_random_state:
+        random.seed(int.from_bytes(os.urandom(32)))
+        if "numpy.random" in sys.modules:
+            _reseed_numpy(sys.modules["numpy"])
     tempfile._name_sequence = None  # type: ignore[attr-defined]
     ssl.RAND_add(os.urandom(48), 48)  # reseeds OpenSSL's primary generator, and so each thread's
     multiprocessing.current_process().authkey = os.urandom(32)
-    session.session = session_id
-    os.environ.update(env)
-    os.chdir(workspace.PATH)
+    jupyter.session = session
+    if env is not None:
+        os.environ.update(env)
+        os.chdir(workspace.PATH)
 
 
 def _reseed_numpy(numpy: ModuleType) -> None:

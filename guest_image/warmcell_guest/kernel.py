@@ -1,4 +1,4 @@
-"""The kernel process: a stock ipykernel, but for back-pressure on its output and an identity hook."""
+"""The kernel process: a stock ipykernel, but for back-pressure, an identity hook and results as data."""
 
 import atexit
 import gc
@@ -11,7 +11,7 @@ from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from warmcell_guest import identity
+from warmcell_guest import as_data, identity, services  # noqa: F401 (so that clones find it imported)
 from warmcell_guest.wire import KIB
 
 
@@ -65,6 +65,8 @@ def main(connection_file: str, hook: int) -> None:
     os.dup2(1, 2)
     app = App.instance(config=config)
     app.initialize([])
+    assert app.shell is not None
+    as_data.install(app.shell)
     identity.serve(socket.socket(fileno=hook), app.session)
     app.start()
     # These close the user's files. Taking every module apart afterwards would only cost seconds.

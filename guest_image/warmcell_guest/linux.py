@@ -28,8 +28,14 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def open_beneath(folder: int, path: str, flags: int) -> int:
     """Open `path` relative to `folder`, failing if `..` or a link would lead out of it."""
     openat2, resolve_beneath = 437, 8
-    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0o644 if flags & os.O_CREAT else 0, resolve_beneath)
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve_beneath)
     return _checked(_libc.syscall(openat2, folder, os.fsencode(path), how, ctypes.c_size_t(len(how))), path)
+
+
+def write_back(file: int) -> None:
+    """Wait until the file's pages are clean. Unlike fsync, this does not make the host flush its disk."""
+    wait_write_and_wait = 7
+    _checked(_libc.sync_file_range(file, ctypes.c_long(0), ctypes.c_long(0), wait_write_and_wait))
 
 
 def access_files_as(user: int) -> None:

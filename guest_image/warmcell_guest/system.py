@@ -19,6 +19,9 @@ _SYSCTLS = {
     "kernel/kptr_restrict": 2,
     "kernel/printk": 3,  # a fork bomb or an OOM report must not crawl through the serial console
     "vm/stat_interval": 60,
+    # What is written reaches the disk within seconds, and so survives a VMM that is killed.
+    "vm/dirty_expire_centisecs": 100,
+    "vm/dirty_writeback_centisecs": 100,
 }
 
 

@@ -20,6 +20,7 @@ PORTS = {Lane.SHELL: 1, Lane.IOPUB: 2, Lane.STDIN: 3, Lane.CONTROL: 4}
 
 _CGROUP = Path("/sys/fs/cgroup/workload")
 _RESERVED_FOR_AGENT = 64 * MIB
+_HOOK_PATIENCE = 45  # in a fork, a cell may be holding the interpreter's lock
 _ENVIRONMENT = {
     "HOME": HOME,
     "LANG": "C.UTF-8",
@@ -44,11 +45,12 @@ class Workload:
         if self.pid == 0:
             _become_kernel(theirs)
         theirs.close()
+        self._hook.settimeout(_HOOK_PATIENCE)
         self._handle = os.pidfd_open(self.pid)
 
-    def renew_identity(self, session: str, env: dict[str, str]) -> None:
+    def renew_identity(self, **identity: object) -> None:
         """Have the kernel process renew what only it can reach, and wait until it has."""
-        self._hook.sendall(json.dumps({"session": session, "env": env}).encode() + b"\n")
+        self._hook.sendall(json.dumps(identity).encode() + b"\n")
         if (answer := self._hook.recv(4096)) != b"ok":
             raise OSError(f"the kernel could not take its identity: {answer.decode(errors='replace')}")
 

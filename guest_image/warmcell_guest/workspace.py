@@ -1,14 +1,11 @@
-"""/workspace: the kernel's own disk, and the host's access to the files on it."""
+"""/workspace: the kernel's own disk, and what has changed on it."""
 
 import contextlib
-import errno
 import os
-import stat
 from collections.abc import Iterator
 
 from warmcell_guest import linux
-from warmcell_guest.system import USER
-from warmcell_guest.wire import FILE_CHUNK, KIB
+from warmcell_guest.wire import KIB
 
 PATH = "/workspace"
 # The agent answers nothing else while it scans, and the answer has to fit in one message.
@@ -42,16 +39,6 @@ class Workspace:
                 changed.append(name)
         return changed
 
-    def read(self, path: str, offset: int) -> bytes:
-        with _opened(path, os.O_RDONLY) as file:
-            return os.pread(file, FILE_CHUNK, offset)
-
-    def write(self, path: str, offset: int, data: bytes) -> None:
-        with _opened(path, os.O_WRONLY | os.O_CREAT | (0 if offset else os.O_TRUNC)) as file:
-            while data:
-                written = os.pwrite(file, data, offset)
-                data, offset = data[written:], offset + written
-
 
 def _is_unformatted(device: str) -> bool:
     with open(device, "rb", buffering=0) as disk:
@@ -64,19 +51,9 @@ def _mount(device: str) -> None:
     linux.mount(device, PATH, "ext4", flags, "noinit_itable,discard,no_prefetch_block_bitmaps")
 
 
-@contextlib.contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    """A plain file in the workspace, opened with no more rights than the user has."""
-    with contextlib.ExitStack() as stack:
-        linux.access_files_as(USER)
-        stack.callback(linux.access_files_as, 0)
-        folder = os.open(PATH, os.O_PATH)
-        stack.callback(os.close, folder)
-        file = linux.open_beneath(folder, path, flags | os.O_NONBLOCK)
-        stack.callback(os.close, file)
-        if not stat.S_ISREG(os.fstat(file).st_mode):
-            raise OSError(errno.EINVAL, "Not a plain file", path)
-        yield file
+def is_utf8(name: str) -> bool:
+    """JSON can name no other file."""
+    return name.encode(errors="replace").decode() == name
 
 
 def _scan() -> Iterator[tuple[str, tuple[int, int, int]]]:
@@ -92,5 +69,5 @@ def _scan() -> Iterator[tuple[str, tuple[int, int, int]]]:
                         folders.append(entry.path)
                 elif entry.is_file(follow_symlinks=False):
                     name, info = entry.path[len(PATH) + 1 :], entry.stat(follow_symlinks=False)
-                    if name.encode(errors="replace").decode() == name:  # JSON can only name it if it is UTF-8
+                    if is_utf8(name):
                         yield name, (info.st_ino, info.st_size, info.st_ctime_ns)

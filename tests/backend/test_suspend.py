@@ -26,16 +26,16 @@ async def test_only_changed_pages_are_stored_and_the_rest_stay_shared(kernel, te
     await run(kernel, "import os; noise = os.urandom(8 << 20)")
     for _ in range(2):
         await kernel.suspend()
-        assert kernel.life.suspended_bytes == (kernel.folder / "snapshot").stat().st_size
+        assert kernel.life.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
         assert 8 * MIB < kernel.life.suspended_bytes < 8 * MIB + template_bytes / 10
         await kernel.resume()
-        assert (kernel.life.suspended_bytes, (kernel.folder / "snapshot").exists()) == (0, False)
+        assert (kernel.life.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
     maps = psutil.Process(kernel.life.machine.jail.pid).memory_maps()
     assert sum(region.anonymous for region in maps if region.path == "/vm/memory") < template_bytes / 3
 
 
 async def test_five_suspends_with_output_in_flight(kernel):
-    peer, lines = Peer(kernel), 120
+    peer, lines = Peer(kernel), 300
     request = await peer.execute(f"for n in range({lines}): print(n, 'x' * 200_000, flush=True)")
     heard = []
     for _ in range(5):

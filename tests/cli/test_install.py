@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from gateways import Gateway
 from helpers import ROOT
 
 pytestmark = pytest.mark.timeout(900)
@@ -124,6 +125,28 @@ def test_a_failed_build_says_why_and_keeps_the_image(user):
         "image", "build", "--recipe", "broken.toml", status=1
     )
     assert user.warmcell("run", "-c", "1") == "1\n"
+
+
+def test_a_suspended_kernel_outlives_the_removal_of_its_image(user):
+    def gateway():
+        program = [user.folder / "env/bin/warmcell"]
+        return Gateway(
+            user.folder, program=program, launch={"env": user.env, "cwd": user.folder, **user.as_user}
+        )
+
+    with gateway() as first:
+        first.execute(kernel := first.create(), "x = 7")
+    [template] = user.home.glob("templates/*/memory")
+    user.warmcell("image", "remove", "small")
+    assert template.exists()
+    (user.folder / "other.toml").write_text("name = 'small'\npython = ['numpy']")
+    user.warmcell("image", "build", "--recipe", "other.toml")
+    assert user.warmcell("image", "prune") == "Freed 0 MiB.\n"
+    with gateway() as second:
+        assert second.execute(kernel, "x")["text"] == "7"
+        second.http.delete(kernel)
+    user.warmcell("image", "prune")
+    assert not template.exists()
 
 
 def test_list_prune_and_remove(user):

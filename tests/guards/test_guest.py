@@ -6,7 +6,7 @@ import errno
 import pytest
 
 from helpers import Peer, run, until, value
-from warmcell.audit import probes
+from warmcell.audit import guards, probes
 from warmcell.kernel.execute import execute
 from warmcell.kernel.lifecycle import State
 
@@ -87,11 +87,8 @@ async def test_running_out_of_memory_names_the_setting_and_a_restart_keeps_the_f
 )
 async def test_the_agent_answers_and_a_restart_works_during(kernel, trouble):
     await Peer(kernel).execute(trouble)
-    async with kernel.awake() as link:
-        while "full" not in await link.ask("changed_files", list[str]) or not await link.fetch(
-            "read_file", path="full", offset=0
-        ):
-            await asyncio.sleep(0.1)
+    while not await guards.has_content(kernel, "full"):
+        await asyncio.sleep(0.1)
     await kernel.restart()
     assert await value(kernel, "import os\nos.listdir()") == ["full"]
 

@@ -24,7 +24,7 @@ PAGES = [(n << 20, bytes([n]) * (1 << 19)) for n in range(5)]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    snapshot = Snapshot(home / "snapshot", home, "kernel", "template")
+    snapshot = Snapshot(home / "snapshot", home, "kernel", "template", os.urandom(32))
     snapshot.write(State(b"devices", PAGES))
     return snapshot
 
@@ -53,21 +53,24 @@ def test_it_is_bound_to_its_kernel_template_and_host(written, tmp_path, field):
         dataclasses.replace(written, **{field: tmp_path if field == "home" else "other"}).read()
 
 
+def snapshot_of(kernel):
+    return kernel.life.memento.path(kernel.folder)
+
+
 async def test_a_changed_swapped_or_old_snapshot_never_runs_and_the_original_still_does(start):
     kernel, other, secret = await start(), await start(), os.urandom(32).hex()
-    path = kernel.folder / "snapshot"
     await kernel.suspend()
-    old = path.read_bytes()
+    old = snapshot_of(kernel).read_bytes()
     await run(kernel, f"secret = {secret!r}")
     await kernel.suspend()
     await other.suspend()
-    good = path.read_bytes()
+    good = (path := snapshot_of(kernel)).read_bytes()
     assert secret.encode() not in good
     for bad in (
         good[:-99] + b"!" * 9 + good[-90:],
         good[:-20],
         old,
-        (other.folder / "snapshot").read_bytes(),
+        snapshot_of(other).read_bytes(),
     ):
         path.write_bytes(bad)
         with pytest.raises(IntegrityError, match=f"snapshot of kernel {kernel.id} is refused"):

@@ -1,14 +1,10 @@
 """Running a cell for a caller that is not a Jupyter client."""
 
 import asyncio
-import io
-
-import pytest
 
 from helpers import Peer, reply, run, until, value
-from warmcell.errors import GuestError
+from warmcell.kernel import collector
 from warmcell.kernel import execute as module
-from warmcell.kernel import execution, files
 from warmcell.kernel.execute import execute
 
 
@@ -86,23 +82,9 @@ async def test_a_timeout_never_interrupts_another_clients_cell(kernel):
 
 
 async def test_output_past_the_limits_is_cut_and_marked(kernel, monkeypatch):
-    monkeypatch.setattr(execution, "MAX_STREAM", 10)
-    monkeypatch.setattr(execution, "MAX_RESULTS", 3000)
+    monkeypatch.setattr(collector, "MAX_STREAM", 10)
+    monkeypatch.setattr(collector, "MAX_RESULTS", 3000)
     result = await run(kernel, "print('x' * 11)")
     assert (result.stdout, result.truncated) == ("x" * 10, True)
     result = await run(kernel, "for n in range(9): display(n)")
     assert (len(result.results), result.truncated) == (2, True)
-
-
-async def test_files_go_in_and_out_whole_and_belong_to_the_user(kernel):
-    for data in (bytes(range(256)) * 9000, b""):
-        await files.write(kernel, "données.bin", io.BytesIO(data))
-        assert b"".join([chunk async for chunk in files.read(kernel, "données.bin")]) == data
-    assert await value(kernel, "import os\nos.stat('données.bin').st_uid == os.getuid()")
-
-
-@pytest.mark.parametrize("path", ["../etc/passwd", "/etc/passwd", "link", "pipe", "."])
-async def test_only_plain_files_inside_the_workspace_can_be_read(kernel, path):
-    await run(kernel, "import os; os.symlink('/etc/passwd', 'link'); os.mkfifo('pipe')")
-    with pytest.raises(GuestError):
-        await anext(files.read(kernel, path))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from helpers import Peer, printed, reply, run, until, value
+from warmcell.kernel import mail
 from warmcell.kernel.lifecycle import State
 from warmcell.message import Message
 from warmcell_guest.wire import Lane
@@ -103,6 +104,6 @@ async def test_a_request_that_ipykernel_ignores_does_not_keep_it_awake_for_ever(
     peer = Peer(kernel)
     request = Message.new(Lane.SHELL, "execute_request", {"code": "1"}, session="test")
     request.header = request.header.replace(b"{", b'{"subshell_id": "none",', 1)
-    await kernel.send(peer.client, request)
+    await mail.send(kernel, peer.client, request)
     await asleep(kernel)
     assert printed(await peer.answers(await peer.execute("print(2)"))) == "2\n"

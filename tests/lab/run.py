@@ -104,7 +104,7 @@ async def boot(host, folder, console):
     command = f"""/usr/bin/qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none -nic none
         -machine microvm -bios qboot.rom -accel tcg -cpu max,la57=off -m 3072
         -kernel /vm/kernel -initrd /vm/initrd
-        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check nowatchdog"
+        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check"
         -chardev socket,id=console,fd={console} -serial chardev:console"""
     for disk in ("root", "cargo"):
         command += f" -drive if=none,format=raw,file.locking=off,readonly=on,id={disk},file=/vm/{disk}"

@@ -44,6 +44,9 @@ def test_a_flag_beats_the_environment_which_beats_the_file(config, monkeypatch):
         ("idle_suspend = nan", "must be a number of seconds"),
         ("image = '../x'", "must be a name"),
         ("cpus 2", "line 1"),
+        ("cpus = 1\n\n  'backend' = 'qemo'", "line 3, must be one of .*did you mean 'qemu'"),
+        ("# pol = 1\npol = 1", "line 2, is not a setting; did you mean 'pool'"),
+        ("allowed_origins = ['*']", "a list like https://"),
     ],
 )
 def test_a_mistake_is_named_with_its_file(config, line, complaint):

@@ -1,14 +1,12 @@
 """Each check tries one guard from inside a kernel. It says what held, or raises Breach."""
 
 import asyncio
-import contextlib
 import errno
 import select
 import socket
 
 from warmcell.audit import probes
 from warmcell.audit.bench import PATIENCE, Bench, look, require
-from warmcell.errors import GuestError
 from warmcell.kernel import files
 from warmcell.kernel.execute import execute
 from warmcell.kernel.kernel import Kernel
@@ -55,7 +53,7 @@ async def fork_bomb(bench: Bench) -> str:
     async with bench.kernel() as kernel:
         bomb = asyncio.create_task(execute(kernel, probes.FORK_BOMB.format(marker="full"), timeout=PATIENCE))
         try:
-            while not await _has_content(kernel, "full"):
+            while not await has_content(kernel, "full"):
                 require(not bomb.done(), "the fork bomb met no limit on processes")
                 await asyncio.sleep(0.2)
             await kernel.signal()
@@ -140,7 +138,5 @@ async def _require_working(kernel: Kernel) -> None:
     require(await look(kernel, "6 * 7", int) == 42, "the kernel no longer works")
 
 
-async def _has_content(kernel: Kernel, path: str) -> bool:
-    with contextlib.suppress(GuestError):
-        return bool(await anext(files.read(kernel, path), b""))
-    return False
+async def has_content(kernel: Kernel, path: str) -> bool:
+    return any(entry.name == path and entry.size for entry in await files.entries(kernel, ""))

@@ -2,7 +2,7 @@
 
 import click
 
-from warmcell.cli import audit, image, kernelspec, run, serve
+from warmcell.cli import audit, image, kernels, kernelspec, mcp, run, serve, token
 from warmcell.cli.common import Group
 
 
@@ -12,5 +12,15 @@ def main() -> None:
     """Jupyter kernels in warm microVMs, with no network, asleep when idle."""
 
 
-for command in (run.run, serve.serve, image.image, kernelspec.kernelspec, audit.doctor, audit.verify):
+for command in (
+    run.run,
+    serve.serve,
+    image.image,
+    kernelspec.kernelspec,
+    mcp.mcp,
+    token.token,
+    *kernels.COMMANDS,
+    audit.doctor,
+    audit.verify,
+):
     main.add_command(command)

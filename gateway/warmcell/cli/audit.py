@@ -4,18 +4,24 @@ import sys
 from typing import NoReturn
 
 import click
-import msgspec
 
 from warmcell import text
 from warmcell.audit.report import Report
-from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
+from warmcell.cli.common import (
+    VM_SETTINGS,
+    json_flag,
+    print_json,
+    progress_display,
+    run_async,
+    setting_flags,
+    settings_from,
+)
 
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "bold red"}
-_json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.command()
-@_json_flag
+@json_flag
 @setting_flags(*VM_SETTINGS)
 def doctor(as_json: bool, **flags: object) -> None:
     """Say what this host can do, which backend it gets, and why. Builds nothing."""
@@ -25,7 +31,7 @@ def doctor(as_json: bool, **flags: object) -> None:
 
 
 @click.command()
-@_json_flag
+@json_flag
 @setting_flags(*VM_SETTINGS)
 def verify(as_json: bool, **flags: object) -> None:
     """Try each guard in real VMs. Exits with 1 if any does not hold."""
@@ -45,7 +51,7 @@ def verify(as_json: bool, **flags: object) -> None:
 
 def _finish(report: Report, as_json: bool) -> NoReturn:
     if as_json:
-        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+        print_json(report)
     else:
         _print_table(report)
     sys.exit(0 if report.ok else 1)

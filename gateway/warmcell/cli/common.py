@@ -1,15 +1,17 @@
-"""What the subcommands share: settings as flags, errors as one line, and the progress display."""
+"""What the subcommands share: settings as flags, errors as one line, tables, and the progress display."""
 
 import asyncio
 import contextlib
 import signal
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+import msgspec
 
+from warmcell import text
 from warmcell.errors import WarmcellError
 from warmcell.settings import FIELDS, Settings
 
@@ -20,6 +22,8 @@ T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 VM_SETTINGS = ("home", "backend", "accelerator", "transport", "image", "memory_mib", "cpus", "disk_mib")
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 class Group(click.Group):
@@ -39,7 +43,7 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
             default = getattr(defaults, name)
             shown = (
                 ""
-                if default is None
+                if default in (None, (), "")
                 else f"  [default: {f'{default:g}' if isinstance(default, float) else default}]"
             )
             flag = "--" + name.replace("_", "-")
@@ -47,6 +51,17 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def print_table(heading: Sequence[str], body: Iterable[Sequence[str]]) -> None:
+    rows = [[text.one_line(cell) for cell in row] for row in (heading, *body)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def settings_from(flags: dict[str, object]) -> Settings:
@@ -58,7 +73,8 @@ def run_async(work: Coroutine[Any, Any, T]) -> T:
 
     async def main() -> T:
         task = asyncio.ensure_future(work)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        with contextlib.suppress(NotImplementedError):  # on Windows
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await task
 
     try:

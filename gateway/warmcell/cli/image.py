@@ -5,7 +5,14 @@ from pathlib import Path
 import click
 import msgspec
 
-from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
+from warmcell.cli.common import (
+    VM_SETTINGS,
+    print_table,
+    progress_display,
+    run_async,
+    setting_flags,
+    settings_from,
+)
 
 
 @click.group()
@@ -40,13 +47,18 @@ def list_images(**flags: object) -> None:
     """List the images."""
     from warmcell.image import inventory
 
-    click.echo(f"{'NAME':20} {'ID':24} {'SIZE':>9}  TEMPLATES")
-    for entry in inventory.entries(settings_from(flags).home):
+    def row(entry: inventory.Entry) -> tuple[str, ...]:
         shapes = "; ".join(
             "{backend}/{accelerator} {memory_mib} MiB".format(**t.facts) for t in entry.templates
         )
-        id = entry.image.id if entry.image else "not built"
-        click.echo(f"{entry.name:20} {id:24} {entry.stored_bytes >> 20:5} MiB  {shapes}".rstrip())
+        return (
+            entry.name,
+            entry.image.id if entry.image else "not built",
+            f"{entry.stored_bytes >> 20} MiB",
+            shapes,
+        )
+
+    print_table(("NAME", "ID", "SIZE", "TEMPLATES"), map(row, inventory.entries(settings_from(flags).home)))
 
 
 @image.command()

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, TextIO
 
 from warmcell import text
 from warmcell.errors import HostError, InvalidInput
-from warmcell.kernel.execution import Error, Event
+from warmcell.execution import Error, Result
 
 _CHARTS = {
     "image/png": ".png",
@@ -39,12 +39,17 @@ class Outputs:
         self._quiet = quiet
         self._charts = itertools.count(1)
 
-    async def on_event(self, event: Event) -> None:
-        if event["type"] == "result" and not self._save_chart(event["data"]):
-            if not self._quiet and isinstance(plain := event["data"].get("text/plain"), str):
-                show(plain + "\n", sys.stdout)
-        elif event["type"] in ("stdout", "stderr") and not self._quiet:
-            show(event["text"], getattr(sys, event["type"]))
+    def on_stdout(self, content: str) -> None:
+        if not self._quiet:
+            show(content, sys.stdout)
+
+    def on_stderr(self, content: str) -> None:
+        if not self._quiet:
+            show(content, sys.stderr)
+
+    def on_result(self, result: Result) -> None:
+        if not self._save_chart(result.data) and isinstance(plain := result.data.get("text/plain"), str):
+            self.on_stdout(plain + "\n")
 
     def on_error(self, error: Error) -> None:
         if not self._quiet:

@@ -3,20 +3,18 @@
 import importlib.util
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
 from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
 from warmcell.cli.outputs import Outputs, note
-from warmcell.errors import GuestError, InvalidInput, LimitExceeded
-from warmcell.image.prepare import prepare
-from warmcell.kernel import files
-from warmcell.kernel.execute import execute
-from warmcell.kernel.execution import Execution
-from warmcell.kernel.kernel import Kernel
+from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound
+from warmcell.execution import Execution
 from warmcell.message import decode
-from warmcell.settings import Settings, seconds
+from warmcell.sdk import AsyncSandbox
+from warmcell.settings import seconds
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _EXIT_CODES = {"ok": 0, "error": 1, "died": 1, "timeout": 124}
@@ -44,7 +42,7 @@ class _Notebook(msgspec.Struct):
 )
 @click.option("--timeout", type=seconds, metavar="S", help="Interrupt a cell after this many seconds.")
 @click.option("--json", "as_json", is_flag=True, help="Print the execution as JSON, and nothing else.")
-@setting_flags(*VM_SETTINGS)
+@setting_flags("url", "token", *VM_SETTINGS)
 def run(
     program: Path | None,
     code: str | None,
@@ -52,7 +50,7 @@ def run(
     out: Path,
     timeout: float | None,
     as_json: bool,
-    **flags: object,
+    **flags: Any,
 ) -> None:
     """Run a script, a notebook or some code in a new VM. A notebook stops at its first error."""
     if (program is None) == (code is None):
@@ -61,7 +59,12 @@ def run(
         raise click.UsageError("two --file options have the same name, and both would go in /workspace")
     cells = read_cells(program) if program else [(code or "").encode(errors="replace").decode()]
     outputs = Outputs(out, quiet=as_json)
-    execution = run_async(_run(settings_from(flags), cells, uploads, outputs, timeout or None))
+    if not (settings := settings_from(flags)).url:
+        from warmcell.image.prepare import prepare
+
+        with progress_display() as progress:
+            run_async(prepare(settings, progress))
+    execution = run_async(_run(AsyncSandbox(**flags), cells, uploads, outputs, timeout or None))
     if as_json:
         click.echo(msgspec.json.encode(execution))
     elif execution.error:
@@ -81,38 +84,35 @@ def read_cells(path: Path) -> list[str]:
 
 
 async def _run(
-    settings: Settings, cells: list[str], uploads: tuple[Path, ...], outputs: Outputs, timeout: float | None
+    box: AsyncSandbox, cells: list[str], uploads: tuple[Path, ...], outputs: Outputs, timeout: float | None
 ) -> Execution:
-    with progress_display() as progress:
-        template = await prepare(settings, progress)
     total = Execution()
-    async with Kernel(template) as kernel:
+    async with box:
         for path in uploads:
-            with path.open("rb") as source:
-                try:
-                    await files.write(kernel, path.name, source)
-                except GuestError as error:
-                    raise InvalidInput(
-                        f"cannot copy {path} into the VM: {error}; is `disk_mib` enough?"
-                    ) from error
+            await box.files.upload(path)
         for cell in cells:
-            total.extend(await execute(kernel, cell, timeout=timeout, listener=outputs.on_event))
+            total.extend(
+                await box.run(
+                    cell,
+                    timeout,
+                    on_stdout=outputs.on_stdout,
+                    on_stderr=outputs.on_stderr,
+                    on_result=outputs.on_result,
+                )
+            )
             if total.status != "ok":
                 break
-        if total.status == "died" and total.files:
-            await kernel.restart()  # what earlier cells wrote is still on its disk
-        await _download(kernel, total.files, outputs)
+        await _download(box, total.files, outputs)
     return total
 
 
-async def _download(kernel: Kernel, names: list[str], outputs: Outputs) -> None:
-    room = kernel.template.size.disk_mib << 20  # sparse files could otherwise add up to any size
+async def _download(box: AsyncSandbox, names: list[str], outputs: Outputs) -> None:
+    room = (await box.info()).warmcell.size[
+        "disk_mib"
+    ] << 20  # sparse files could otherwise add up to any size
     for name in names:
         try:
             with outputs.create(name) as file:
-                async for data in files.read(kernel, name):
-                    if (room := room - len(data)) < 0:
-                        raise LimitExceeded("the files add up to more than `disk_mib`")
-                    file.write(data)
-        except (GuestError, InvalidInput, LimitExceeded) as error:
+                room -= await box.files.stream(name, file, limit=room)
+        except (GuestError, InvalidInput, LimitExceeded, NotFound) as error:
             note(f"Not saved: {name}: {error}")

@@ -1,21 +1,27 @@
 """warmcell serve"""
 
 import asyncio
+import concurrent.futures
 import logging
-import resource
 import secrets
 import signal
 
 import click
 
-from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
-from warmcell.settings import Settings
+from warmcell.cli.common import progress_display, run_async, setting_flags, settings_from
+from warmcell.settings import FIELDS, Settings
+
+log = logging.getLogger(__name__)
+
+_THREADS = 128  # so that a start never waits for a thread behind others' large snapshots
 
 
 @click.command()
-@setting_flags("ip", "port", "token", "max_kernels", "idle_suspend", *VM_SETTINGS)
+@setting_flags(*(name for name in FIELDS if name != "url"))
 def serve(**flags: object) -> None:
-    """Run the gateway, for Jupyter clients and for HTTP."""
+    """Run the gateway, for Jupyter clients and for HTTP. Stopping it suspends its kernels."""
+    import resource
+
     settings = settings_from(flags)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -25,23 +31,27 @@ def serve(**flags: object) -> None:
 async def _serve(settings: Settings) -> None:
     from warmcell.image.prepare import prepare
     from warmcell.machine import jail
-    from warmcell.server import app
+    from warmcell.server import app, listening, logs, origins
 
-    sockets = app.listen(settings)  # first, so that a port in use is not found out after a long build
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(_THREADS))
+    tls, sockets = listening.tls_context(settings), listening.listen(settings)  # first: a build can be long
     await jail.probe()
     with progress_display() as progress:
         backend = (await prepare(settings, progress)).backend
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logs.configure()
+    if not tls and not origins.is_loopback(settings.ip):
+        log.warning("tokens and code will cross the network in the clear; set `tls_cert`, or use a proxy")
 
     token, stopping = settings.token or secrets.token_hex(24), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    async with app.serving(settings, token, sockets):
-        host = f"[{settings.ip}]" if ":" in settings.ip else settings.ip
-        url = f"http://{host}:{sockets[0].getsockname()[1]}"
+        loop.add_signal_handler(number, stopping.set)
+    async with app.serving(settings, token, sockets, tls):
+        url = settings.served_at(sockets[0].getsockname()[1])
         click.echo(f"warmcell is serving at {url} ({', '.join(backend.describe().values())})")
         if not settings.token:
             click.echo(f"token: {token}")
         shown_token = "$TOKEN" if settings.token else token
         click.echo(f"To use it: JUPYTER_GATEWAY_AUTH_TOKEN={shown_token} jupyter lab --gateway-url {url}")
         await stopping.wait()
+        log.info("stopping; kernels are being suspended")

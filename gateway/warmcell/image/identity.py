@@ -15,10 +15,17 @@ async def confer(link: Link, *, session: str, env: Mapping[str, str], used_disk:
     )
 
 
+async def renew(link: Link, *, session: str, keep_random_state: bool) -> None:
+    """The same for a copy of a kernel that is in use, whose environment and folder stay as they are."""
+    await _identify(
+        link, os.urandom(64), uuid.uuid4(), uuid.uuid4(), session=session, keep_random_state=keep_random_state
+    )
+
+
 async def rehearse(link: Link) -> None:
     """Take the same steps in a template, with zeros, so that a clone has nothing to load for them."""
     nobody = uuid.UUID(int=0)
-    await _identify(link, bytes(64), nobody, nobody, session="template", env={}, used_disk=False)
+    await _identify(link, bytes(64), nobody, nobody, session="template", env={})
 
 
 async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: object) -> None:

@@ -1,7 +1,6 @@
 """Images, and the names that users know them by."""
 
 import dataclasses
-import os
 from pathlib import Path
 
 import msgspec
@@ -87,10 +86,7 @@ def recipe_named(home: Path, name: str) -> Recipe:
 
 
 def remember(home: Path, source: Recipe) -> None:
-    scratch.private_folder(home / "recipes")
-    with scratch.folder(home) as folder:
-        (folder / "recipe").write_bytes(msgspec.json.encode(source))
-        os.replace(folder / "recipe", _recipe_path(home, source.name))
+    scratch.write_whole(home, _recipe_path(home, source.name), msgspec.json.encode(source))
 
 
 def forget(home: Path, name: str) -> None:

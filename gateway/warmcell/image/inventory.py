@@ -5,9 +5,10 @@ import dataclasses
 from pathlib import Path
 
 from warmcell.errors import IntegrityError
-from warmcell.image import images, warmup
+from warmcell.image import images, pins, warmup
 from warmcell.image.images import Image
 from warmcell.image.shelf import Artifact, Shelf, digest
+from warmcell.machine import sparse
 
 _KINDS = ("templates", "images", "roots", "tools", "vmms")
 
@@ -24,7 +25,9 @@ class Entry:
 
     @property
     def stored_bytes(self) -> int:
-        return sum(_stored_bytes(artifact.path) for artifact in self.artifacts if artifact.kind != "tools")
+        return sum(
+            sparse.stored_bytes(artifact.path) for artifact in self.artifacts if artifact.kind != "tools"
+        )
 
 
 def entries(home: Path) -> list[Entry]:
@@ -45,7 +48,7 @@ def entries(home: Path) -> list[Entry]:
 
 def prune(home: Path, without: str | None = None) -> int:
     """Returns the bytes freed."""
-    needed = set()
+    needed = pins.pinned(home)
     for entry in entries(home):
         if entry.name != without:
             # An image whose agent is out of date is rebuilt from these without a download.
@@ -55,7 +58,7 @@ def prune(home: Path, without: str | None = None) -> int:
     freed = 0
     for shelf in (Shelf(home, kind) for kind in _KINDS):
         for path in set(shelf.paths()) - needed:
-            size = _stored_bytes(path)
+            size = sparse.stored_bytes(path)
             freed += size if shelf.discard(path) else 0
     return freed
 
@@ -64,7 +67,3 @@ def remove(home: Path, name: str) -> int:
     images.recipe_named(home, name)
     images.forget(home, name)
     return prune(home, without=name)
-
-
-def _stored_bytes(folder: Path) -> int:
-    return sum(path.lstat().st_blocks * 512 for path in folder.rglob("*"))

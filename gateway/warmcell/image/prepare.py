@@ -22,5 +22,8 @@ async def prepare(
     recipe = recipe or images.recipe_named(settings.home, settings.image)
     image = await images.obtain(settings.home, recipe, progress, fresh=fresh)
     choice = await backends.choose(settings, image.tools, progress)
-    size = Size(settings.memory_mib, settings.cpus, settings.disk_mib)
-    return await template.obtain(recipe, image, choice, size, progress)
+    return await template.obtain(recipe, image, choice, size_from(settings), progress)
+
+
+def size_from(settings: Settings) -> Size:
+    return Size(settings.memory_mib, settings.cpus, settings.disk_mib)

@@ -8,7 +8,7 @@ import msgspec
 
 import warmcell_guest
 from warmcell.errors import InvalidInput
-from warmcell.settings import NAME, read_toml, suggestion
+from warmcell.settings import NAME, place_of, read_toml, suggestion
 
 VERSION = 1
 DEFAULT = Path(warmcell_guest.__file__).with_name("recipe") / "default.toml"
@@ -44,7 +44,9 @@ def load(path: Path) -> Recipe:
     for section, shape in ((table, Recipe), (table.get("hooks"), Hooks)):
         for key in section if isinstance(section, dict) else ():
             if key not in (known := shape.__struct_fields__):
-                raise InvalidInput(f"{path} has the unknown key {key!r}; {suggestion(key, known)}")
+                raise InvalidInput(
+                    f"{place_of(key, path)} has the unknown key {key!r}; {suggestion(key, known)}"
+                )
     try:
         recipe = msgspec.convert({"name": path.stem.lower(), **table}, Recipe)
     except msgspec.ValidationError as error:

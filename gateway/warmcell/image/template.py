@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import dataclasses
 import platform
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from warmcell import waiting
-from warmcell.errors import BuildError, LinkError
-from warmcell.image import identity, tools, warmup
+from warmcell.errors import BuildError, IntegrityError, LinkError
+from warmcell.image import backends, identity, tools, warmup
 from warmcell.image.backends import Choice
 from warmcell.image.images import Image
 from warmcell.image.recipe import Recipe
@@ -44,8 +46,17 @@ class Template:
         return self.artifact.home
 
     @property
-    def kernel_info(self) -> dict[str, Any]:
-        return dict(self.artifact.facts["kernel_info"])
+    def paths(self) -> list[Path]:
+        """Of all that it needs from the shelves."""
+        program = (
+            [self.home / "vmms" / self.artifact.facts["program"]] if "program" in self.artifact.facts else []
+        )
+        return [*(artifact.path for artifact in (self.artifact, *self.image.artifacts)), *program]
+
+    @property
+    def kernel_info(self) -> Mapping[str, Any]:
+        info: dict[str, Any] = self.artifact.facts["kernel_info"]
+        return info
 
     def make_disk(self, path: Path) -> None:
         """A copy of the empty disk that the template has mounted."""
@@ -58,6 +69,19 @@ class Template:
         await self.image.root.verify()
         hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
         return await self.backend.restore(hardware, state or State((self.artifact / "devices").read_bytes()))
+
+
+def recall(home: Path, name: str, id: str) -> Template:
+    """A template that was built earlier, with the very image and VMM that it was built with."""
+    artifact = Shelf(home, "templates").get(id)
+    boot = Shelf(home, "images").get(artifact.facts["image"])
+    image = Image(
+        Shelf(home, "tools").get(boot.facts["tools"]), Shelf(home, "roots").get(boot.facts["root"]), boot
+    )
+    backend = backends.recall(image.tools, artifact.facts)
+    if differences := [key for key, ours in backend.compatibility.items() if artifact.facts.get(key) != ours]:
+        raise IntegrityError(f"template {id} was made for another {' and '.join(differences)}")
+    return Template(name, image, backend, msgspec.convert(artifact.facts, Size), artifact)
 
 
 def inputs(recipe: Recipe, image: Image, backend: Backend, size: Size) -> object:

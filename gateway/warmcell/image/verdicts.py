@@ -3,7 +3,6 @@
 `warmcell doctor` and `warmcell image build` try again.
 """
 
-import os
 import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -29,9 +28,7 @@ async def once(
             failure = ""
         except (HostError, MachineError) as error:
             failure = str(error)
-        with scratch.folder(home) as folder:
-            (folder / "verdict").write_text(failure)
-            os.replace(folder / "verdict", scratch.private_folder(path.parent) / path.name)
+        scratch.write_whole(home, path, failure.encode())
     if failure:
         raise HostError(failure)
 

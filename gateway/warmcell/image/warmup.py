@@ -10,6 +10,7 @@ from warmcell.image import identity
 from warmcell.image.recipe import Recipe
 from warmcell.machine.link import Link
 from warmcell.message import Message
+from warmcell_guest import media
 from warmcell_guest.wire import Lane
 
 PATIENCE = 900  # seconds for one cell, which under emulation may import a great deal
@@ -50,6 +51,12 @@ async def warm(link: Link, recipe: Recipe) -> None:
         await link.call(call)
 
 
+async def limber(link: Link) -> None:
+    """In a clone, leaving no trace: an emulator translates code when it first runs, and each VMM anew."""
+    await run(link, "[1, {'a': 2.5}]", "a spare's first cell", silent=True)
+    await link.call("changed_files")
+
+
 async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tuple[int, str]:
     """Run a cell that must succeed. Returns its execution count and what it printed."""
     reply, printed = await _request(link, "execute_request", {**_cell(code), "silent": silent})
@@ -64,7 +71,7 @@ def _cell(code: str) -> dict[str, object]:
 
 
 async def _request(link: Link, kind: str, content: Mapping[str, object]) -> tuple[dict[str, Any], str]:
-    request = Message.new(Lane.SHELL, kind, content, session="warm-up")
+    request = Message.new(Lane.SHELL, kind, content, session="warm-up", metadata={media.WANTS_DATA: True})
     link.send(Lane.SHELL, request.to_parts())
     printed = ""
     async with asyncio.timeout(PATIENCE):

@@ -18,6 +18,7 @@ import zmq.asyncio
 
 from warmcell import text, waiting
 from warmcell.errors import HostError, InvalidInput
+from warmcell.kernel import mail
 from warmcell.kernel.kernel import Kernel
 from warmcell.message import Message, split
 from warmcell_guest.wire import Lane, Parts
@@ -125,7 +126,7 @@ class Bridge:
             except InvalidInput as error:
                 log.warning("dropped a message on %s: %s", lane.name.lower(), text.one_line(str(error)))
             else:
-                await self._kernel.send(self._client, message)
+                await mail.send(self._kernel, self._client, message)
 
     async def _send_all(self) -> None:
         while message := await self._client.receive():

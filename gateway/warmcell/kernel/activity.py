@@ -6,8 +6,8 @@ and its reply, which travel on different lanes.
 """
 
 import dataclasses
-import datetime
 import time
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -22,6 +22,7 @@ MAX_COMMS = 20_000
 # These ask about the kernel without using it, so they do not keep it awake.
 POLLS = {"kernel_info_request", "comm_info_request", "usage_request"}
 
+_DROPPED_AFTER = 10.0
 _Name = Annotated[str, msgspec.Meta(max_length=256)]
 
 
@@ -42,16 +43,19 @@ class Request:
     begun: bool = False
     idle: bool = False
     replied: bool = False
+    sent: float = dataclasses.field(default_factory=time.time)
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, on_cell: Callable[[float], None]) -> None:
+        """`on_cell` is told how many seconds each cell took."""
+        self._on_cell = on_cell
         self.pending: dict[str, Request] = {}
         self.comms: dict[str, str] = {}
         self.touch()
 
     def touch(self) -> None:
-        self.last_seen = datetime.datetime.now(datetime.UTC)
+        self.last_seen = time.time()
         self._last_tick = time.monotonic()
 
     @property
@@ -65,6 +69,11 @@ class Activity:
             for request in self.pending.values()
             if request.begun and not request.idle and request.type not in POLLS
         ]
+
+    @property
+    def occupied(self) -> bool:
+        """Whether a request is running, or about to. One that has not begun for long has been dropped."""
+        return bool(self.working or (self.pending and self.quiet_for < _DROPPED_AFTER))
 
     def sending(self, message: Message) -> None:
         if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:
@@ -86,6 +95,8 @@ class Activity:
             request.replied |= message.lane is request.lane
             if request.idle and request.replied:
                 del self.pending[message.parent_id or ""]
+                if request.type == "execute_request":
+                    self._on_cell(time.time() - request.sent)
         self._follow_comms(message)
         is_poll = request.type in POLLS if request else message.type.replace("_reply", "_request") in POLLS
         if not is_poll:

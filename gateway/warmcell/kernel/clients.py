@@ -16,8 +16,8 @@ _OVERHEAD = 1024  # what a Message costs us beyond its bytes
 
 
 class Client:
-    def __init__(self, changes: waiting.Changes) -> None:
-        self.id = os.urandom(8).hex().encode()
+    def __init__(self, changes: waiting.Changes, id: bytes | None) -> None:
+        self.id = id or os.urandom(8).hex().encode()
         self.closed: str | None = None  # why
         self.missed = 0  # messages dropped while it was away
         self._away = False
@@ -82,8 +82,8 @@ class Clients:
         self._clients: list[Client] = []
         self._changes = waiting.Changes()
 
-    def add(self) -> Client:
-        client = Client(self._changes)
+    def add(self, id: bytes | None = None) -> Client:
+        client = Client(self._changes, id)
         self._clients = [*self._open(), client]
         return client
 

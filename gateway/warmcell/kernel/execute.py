@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 
 from warmcell import waiting
-from warmcell.errors import InvalidInput, KernelDead, LinkError, WarmcellError
-from warmcell.kernel import files
-from warmcell.kernel.execution import Collector, Error, Execution, Listener
+from warmcell.errors import InvalidInput, KernelDead, LinkError, Unavailable, WarmcellError
+from warmcell.execution import Error, Execution, Listener
+from warmcell.kernel import files, mail
+from warmcell.kernel.collector import Collector
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.message import Message
+from warmcell_guest import media
 from warmcell_guest.wire import Lane
 
 INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
@@ -17,7 +19,12 @@ _REPLY_PATIENCE = 3.0  # after `idle`
 
 
 async def execute(
-    kernel: Kernel, code: str, *, timeout: float | None = None, listener: Listener | None = None
+    kernel: Kernel,
+    code: str,
+    *,
+    timeout: float | None = None,
+    store_history: bool = True,
+    listener: Listener | None = None,
 ) -> Execution:
     """Run `code` once earlier cells have finished. `timeout` counts from when it begins.
 
@@ -26,13 +33,15 @@ async def execute(
     """
     async with kernel.turn:
         # A notebook's cell may be running. Sent behind it, ours could neither be withdrawn nor interrupted.
+        await kernel.recovered()
         await kernel.resume()
         life = kernel.life
         await life.link.changes.until(lambda: not life.activity.working or life.over)
+        await kernel.recovered()
         await files.changed(kernel)
         run = _Run(kernel, listener)
         try:
-            return await run.run(code, timeout)
+            return await run.run({"code": code, "store_history": store_history}, timeout)
         except (asyncio.CancelledError, Exception):
             await waiting.uninterrupted(run.abandon())
             raise
@@ -49,16 +58,20 @@ class _Run:
         self._collector = Collector()
         self._changes = waiting.Changes()
         self._tasks: list[asyncio.Task[None]] = []
-        self._sent = False
+        self._sent: Message | None = None
 
-    async def run(self, code: str, timeout: float | None) -> Execution:
-        content = {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
-        request = Message.new(Lane.SHELL, "execute_request", content, session=self._client.id.decode())
-        await self._kernel.send(self._client, request)
-        self._sent, self._life = True, self._kernel.life
-        self._tasks = [waiting.spawn(self._collect(request)), waiting.spawn(self._await_end_of_life())]
-        for task in self._tasks:
-            task.add_done_callback(lambda _: self._changes.notify())
+    async def run(self, cell: dict[str, object], timeout: float | None) -> Execution:
+        content = {**cell, "silent": False, "allow_stdin": False, "stop_on_error": False}
+        request = Message.new(
+            Lane.SHELL,
+            "execute_request",
+            content,
+            session=self._client.id.decode(),
+            metadata={media.WANTS_DATA: True},
+        )
+        await mail.send(self._kernel, self._client, request)
+        self._sent, self._life = request, self._kernel.life
+        self._listen()
 
         await self._changes.until(lambda: self._collector.begun or self._ended())
         if not await self._changes.until(self._ended, timeout):
@@ -68,6 +81,7 @@ class _Run:
     async def abandon(self) -> None:
         self._listener = None
         if self._sent:
+            self._listen()  # again: the listener may have failed, or be stuck
             with contextlib.suppress(WarmcellError):
                 await self._stop_cell()
 
@@ -75,6 +89,16 @@ class _Run:
         self._client.close()
         for task in self._tasks:
             task.cancel()
+
+    def _listen(self) -> None:
+        assert self._sent is not None
+        for task in self._tasks:
+            task.cancel()
+        self._tasks = [
+            asyncio.create_task(work) for work in (self._collect(self._sent), self._await_end_of_life())
+        ]
+        for task in self._tasks:
+            task.add_done_callback(lambda _: self._changes.notify())
 
     def _ended(self) -> bool:
         return any(task.done() for task in self._tasks)
@@ -102,13 +126,19 @@ class _Run:
 
     async def _await_end_of_life(self) -> None:
         kernel = self._kernel
-        await kernel.changes.until(lambda: kernel.life is not self._life or kernel.state is State.DEAD)
+        await kernel.changes.until(
+            lambda: kernel.life is not self._life or kernel.state is State.DEAD or kernel.retired
+        )
 
     async def _conclude(self) -> Execution:
+        if self._tasks[0].done():
+            self._tasks[0].result()  # what the listener raised is the caller's
         execution = self._collector.finish()
         if self._collector.idle and self._collector.replied:
-            with contextlib.suppress(KernelDead, LinkError):
+            with contextlib.suppress(KernelDead, LinkError, Unavailable):
                 execution.files = await files.changed(self._kernel)
+        elif self._kernel.retired:
+            raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:
             cause = self._life.over or self._client.closed
             execution.status, execution.error = "died", Error("KernelDead", f"the kernel has ended: {cause}")

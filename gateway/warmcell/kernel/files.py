@@ -1,10 +1,20 @@
-"""Files in a kernel's /workspace, through its agent. The disk itself is never mounted on the host."""
+"""Files in a kernel's /workspace, through its agent. The disk itself is never mounted on the host.
 
-from collections.abc import AsyncIterator
-from typing import BinaryIO
+Data moves a chunk at a time, and works while a cell is running.
+"""
 
+import contextlib
+import errno
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+
+from warmcell import waiting, workspace
+from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, WarmcellError
 from warmcell.kernel.kernel import Kernel
-from warmcell_guest.wire import FILE_CHUNK
+from warmcell.workspace import Entry, Sink
+from warmcell_guest.wire import FILE_CHUNK, MIB
+
+MAX_ENTRIES = 100_000
 
 
 async def changed(kernel: Kernel) -> list[str]:
@@ -13,23 +23,142 @@ async def changed(kernel: Kernel) -> list[str]:
         return await link.ask("changed_files", list[str])
 
 
-async def write(kernel: Kernel, path: str, source: BinaryIO) -> None:
-    offset = 0
-    while (data := source.read(FILE_CHUNK)) or not offset:
-        async with kernel.awake() as link:
-            await link.call("write_file", data, path=path, offset=offset)
-        if not data:
-            return
-        offset += len(data)
+async def entries(kernel: Kernel, path: str) -> list[Entry]:
+    found: list[Entry] = []
+    with _about(path := workspace.relative(path, root=True)):
+        while len(found) <= MAX_ENTRIES:
+            async with kernel.awake() as link:
+                page = await link.ask(
+                    "list_files", list[Entry], path=path, after=found[-1].name if found else ""
+                )
+            if not page:
+                return found
+            found += page
+    raise LimitExceeded(f"{path!r} has more than {MAX_ENTRIES} entries; list it from a cell")
 
 
-async def read(kernel: Kernel, path: str) -> AsyncIterator[bytes]:
-    """The caller bounds how much it takes: a sparse file can be of any size."""
-    offset = 0
-    while True:
+async def remove(kernel: Kernel, path: str) -> None:
+    with _about(path := workspace.relative(path)):
         async with kernel.awake() as link:
-            data = await link.fetch("read_file", path=path, offset=offset)
-        if not data:
-            return
-        offset += len(data)
-        yield data
+            await link.call("remove_file", path=path)
+
+
+class _Transfer:
+    def __init__(self, kernel: Kernel, path: str) -> None:
+        self._kernel = kernel
+        self._path = path
+        self._handle = secrets.randbits(53)
+
+    async def close(self) -> None:
+        async def close() -> None:
+            with contextlib.suppress(WarmcellError):
+                async with self._kernel.awake() as link:
+                    await link.call("close_file", handle=self._handle)
+
+        await waiting.uninterrupted(close())
+
+    async def _call(self, name: str, *data: bytes, **arguments: object) -> None:
+        with _about(self._path):
+            async with self._kernel.awake() as link:
+                await link.call(name, *data, handle=self._handle, **arguments)
+
+
+class Download(_Transfer):
+    """Always `close` it."""
+
+    def __init__(self, kernel: Kernel, path: str) -> None:
+        super().__init__(kernel, workspace.relative(path, root=True))
+        self._left = 0
+
+    async def open(self) -> int | None:
+        """The file's size, or None if it is a folder."""
+        with _about(self._path):
+            async with self._kernel.awake() as link:
+                size: int | None = await link.ask(
+                    "open_file", int | None, handle=self._handle, path=self._path
+                )
+        if (
+            not 0 <= (size or 0) <= self._kernel.template.size.disk_mib * MIB
+        ):  # a sparse file can be of any size
+            raise LimitExceeded(f"{self._path!r} is larger than `disk_mib`")
+        self._left = size or 0
+        return size
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        """Exactly as many bytes as `open` said."""
+        while self._left:
+            with _about(self._path):
+                async with self._kernel.awake() as link:
+                    data = (await link.fetch("read_file", handle=self._handle))[: self._left]
+            if not data:
+                raise GuestError(f"{self._path!r} was cut short while it was being read")
+            self._left -= len(data)
+            yield data
+
+
+class Upload(_Transfer):
+    """The file appears, whole, at `publish`. Always `close` it."""
+
+    def __init__(self, kernel: Kernel, path: str) -> None:
+        super().__init__(kernel, workspace.relative(path))
+        self._buffer = bytearray()
+
+    async def open(self) -> None:
+        await self._call("create_file")
+
+    async def write(self, data: bytes) -> None:
+        self._buffer += data
+        while len(self._buffer) >= FILE_CHUNK:
+            await self._send()
+
+    async def publish(self) -> None:
+        await self._send()
+        await self._call("publish_file", path=self._path)
+
+    async def _send(self) -> None:
+        chunk = bytes(self._buffer[:FILE_CHUNK])
+        del self._buffer[:FILE_CHUNK]
+        await self._call("write_file", chunk)
+
+
+async def write(kernel: Kernel, path: str, chunks: AsyncIterable[bytes]) -> None:
+    upload = Upload(kernel, path)
+    try:
+        await upload.open()
+        async for data in chunks:
+            await upload.write(data)
+        await upload.publish()
+    finally:
+        await upload.close()
+
+
+async def read(kernel: Kernel, path: str, sink: Sink | None) -> int | None:
+    """Returns the file's size, or None if it is a folder."""
+    download = Download(kernel, path)
+    try:
+        size = await download.open()
+        if sink:
+            async for data in download.chunks():
+                sink(data)
+        return size
+    finally:
+        await download.close()
+
+
+@contextlib.contextmanager
+def _about(path: str) -> Iterator[None]:
+    try:
+        yield
+    except GuestError as error:
+        match error.errno:
+            case errno.ENOENT:
+                raise NotFound(f"there is no {path!r} in /workspace") from None
+            case errno.EXDEV:
+                raise InvalidInput(f"{path!r} goes through a link that leads out of /workspace") from None
+            case errno.ENOSPC:
+                raise LimitExceeded(
+                    f"{path!r} does not fit in /workspace; remove files, or raise `disk_mib`"
+                ) from None
+            case errno.EMFILE:
+                raise LimitExceeded(f"{error}; wait for one") from None
+        raise InvalidInput(f"{path!r}: {error}") from None

@@ -2,27 +2,33 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from warmcell.kernel.life import Life
 
 BUSY_SHARE = 0.05  # of one processor; an idle ipykernel uses far less
 _MAX_INTERVAL = 10.0
 
+Meter = Callable[[], Awaitable[float]]  # reads the guest's CPU seconds
+
 
 def is_idle(life: Life, period: float) -> bool:
-    return life.activity.quiet_for >= period and not life.activity.working
+    return life.activity.quiet_for >= period and not life.activity.occupied
 
 
-async def wait_until_idle(life: Life, period: float) -> None:
-    """Messages do not show threads or subprocesses at work, so the guest's CPU time is watched too."""
+async def is_computing(meter: Meter, interval: float) -> bool:
+    """Messages do not show threads or subprocesses at work, but the guest's CPU time does."""
+    before, then = await meter(), time.monotonic()
+    await asyncio.sleep(interval)
+    return await meter() - before > BUSY_SHARE * (time.monotonic() - then)
+
+
+async def wait_until_idle(life: Life, meter: Meter, period: float) -> None:
     interval = min(max(period / 2, 0.25), _MAX_INTERVAL)
-    used, then = 0.0, None
     while True:
-        await asyncio.sleep(interval)
-        before, used, now = used, await life.link.ask("cpu_seconds", float), time.monotonic()
-        if then is not None:
-            if used - before > BUSY_SHARE * (now - then):
-                life.activity.touch()
-            elif is_idle(life, period):
-                return
-        then = now
+        # Only the end of the period is watched, so that an idle guest is left in peace.
+        await asyncio.sleep(max(period - interval - life.activity.quiet_for, 0))
+        if await is_computing(meter, interval):
+            life.activity.touch()
+        elif is_idle(life, period):
+            return

@@ -2,38 +2,35 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import shutil
 import signal
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Self
-
-import msgspec
+from pathlib import Path
+from typing import Self, TypeVar
 
 from warmcell import waiting
-from warmcell.errors import InvalidInput, KernelDead, LimitExceeded, LinkError, WarmcellError
+from warmcell.errors import KernelDead, LinkError, Unavailable, WarmcellError
 from warmcell.image.template import Template
 from warmcell.kernel import idle
-from warmcell.kernel.activity import POLLS
-from warmcell.kernel.clients import Client, Clients
+from warmcell.kernel import memento as mementos
+from warmcell.kernel.clients import Clients
+from warmcell.kernel.keeper import Keeper
 from warmcell.kernel.life import Life
 from warmcell.kernel.lifecycle import MOVES, State
+from warmcell.kernel.memento import Memento, Renewal
 from warmcell.machine import scratch
 from warmcell.machine.link import Link
 from warmcell.message import Message
-from warmcell_guest import wire
 from warmcell_guest.wire import Lane
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 SUSPEND_GRACE = 3.0  # for requests under way to finish before they are frozen
 RESTART_GRACE = 2.0  # for ipykernel to close the user's files
-
-
-class _Shutdown(msgspec.Struct):
-    restart: bool = False
 
 
 class Kernel:
@@ -46,22 +43,27 @@ class Kernel:
         idle_suspend: float = 0,
         env: Mapping[str, str] | None = None,
         id: str | None = None,
+        folder: Path | None = None,
+        keeper: Keeper | None = None,
     ) -> None:
         self.id = id or str(uuid.uuid4())
         self.template = template
+        self.idle_suspend = idle_suspend
+        self.env = dict(env or {})
         self.state = State.STARTING
         self.cause_of_death = ""
         self.exit_code = 0
         self.stopped = False  # dead for good, with its files gone
+        self.retired = False  # left on disk for another process
+        self.memory_lost = False  # and no client has been told yet
         self.changes = waiting.Changes()
         self.clients = Clients()
         self.turn = asyncio.Lock()  # for callers that want their cells to run one at a time
-        self._idle_suspend = idle_suspend
-        self._env = dict(env or {})
+        self.folder = folder or scratch.new_folder(template.home)
+        self._keeper = keeper or Keeper()
+        self.life = self._new_life()
         self._lock = asyncio.Lock()
         self._watchers: list[asyncio.Task[None]] = []
-        self.folder = scratch.new_folder(template.home)
-        self.life = self._new_life()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -78,13 +80,22 @@ class Kernel:
         in_a_cell = any(request.lane is Lane.SHELL for request in self.life.activity.working)
         return "busy" if in_a_cell and self.state is State.RUNNING else "idle"
 
+    @property
+    def in_use(self) -> bool:
+        return self._lock.locked() or self.turn.locked() or self.life.activity.occupied
+
     async def start(self) -> None:
         """If this fails or is cancelled, nothing is left behind."""
-        try:
-            await self._step(self._begin)
-        except BaseException:
-            await self.stop()
-            raise
+        await self._first(self._begin)
+
+    async def stand_by(self) -> None:
+        """Get as far as a kernel can with no identity, so that `start` is quick. Fails as `start` does."""
+        await self._first(self.life.stand_by)
+
+    def revive(self, memento: Memento | None) -> None:
+        """Instead of `start`: take up what is in the folder. With no memento, only the files are there."""
+        self.life, self.memory_lost = self._new_life(memento), memento is None
+        self._move(State.SUSPENDED)
 
     async def suspend(self, grace: float = SUSPEND_GRACE) -> None:
         """A cell that is still running after `grace` seconds is frozen until the kernel resumes."""
@@ -92,25 +103,79 @@ class Kernel:
         async def step() -> None:
             self._require_alive()
             if self.state is State.RUNNING:
-                life = self.life
-                await life.link.changes.until(lambda: not life.activity.pending or life.over, grace)
+                await self._settle(grace)
                 await self._suspend()
 
         await self._step(step)
 
+    async def suspend_if_idle(self, period: float) -> bool:
+        life = self.life
+
+        async def step() -> bool:
+            # Only now can nothing be sent: a message may have come while we waited for the lock.
+            if life is not self.life or self.state is not State.RUNNING or not idle.is_idle(life, period):
+                return False
+            life.activity.pending.clear()  # ipykernel has dropped these without a word
+            await self._suspend()
+            return True
+
+        return await self._step(step)
+
     async def resume(self) -> None:
         await self._step(self._wake)
+
+    async def recovered(self) -> None:
+        """Wait, if it has died and is about to be restarted."""
+        await self.changes.until(
+            lambda: (
+                not (self.state is State.DEAD or self.life.over)
+                or self.stopped
+                or self.retired
+                or not self._keeper.restarts
+            ),
+        )
 
     async def restart(self) -> None:
         """Begin a new life, with new memory and the same files."""
 
         async def step() -> None:
-            if self.stopped:
-                raise self._obituary()
+            self.require_present()
+            await self._keeper.admit()
             self._move(State.STARTING)
             await self.life.halt(RESTART_GRACE)
-            self.life = self._new_life()
+            self.life, self.memory_lost = self._new_life(), False
             await self._begin()
+
+        await self._step(step)
+
+    async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> Memento:
+        """Fill `folder` for `revive` or `replace_with`. A suspended kernel is not woken."""
+
+        async def step() -> Memento:
+            if not self.life.memento:
+                await self._wake()
+                await self._settle(SUSPEND_GRACE)
+            self._require_alive()
+            async with self._mortal():
+                return await self.life.copy_to(folder, kernel_id, renewal)
+
+        return await self._step(step)
+
+    async def replace_with(self, memento: Memento, folder: Path) -> None:
+        """Drop this life and its files for the suspended one in `folder`, which is used up."""
+
+        async def step() -> None:
+            self.require_present()
+            self._move(State.STARTING)
+            await self.life.end()
+            self._tell_cells(KernelDead("the kernel was rolled back"))
+            try:
+                await waiting.in_thread(mementos.move, memento, folder, self.folder)
+            except OSError as error:
+                self._die(f"it could not be rolled back: {error.strerror}", 1)
+                raise self._obituary() from error
+            self.revive(memento)
+            await self._keeper.keep()
 
         await self._step(step)
 
@@ -118,9 +183,27 @@ class Kernel:
         """End this life, but keep the files for a restart. A suspended kernel is not woken."""
 
         async def step() -> None:
-            if self.state is not State.DEAD:
+            if self.state is not State.DEAD and not self.retired:
                 await self.life.halt(grace)
                 self._die("it was shut down", 0)
+
+        await self._step(step)
+
+    async def retire(self) -> None:
+        """Leave the kernel on disk: suspended at once, or failing that, with its files written."""
+
+        async def step() -> None:
+            try:
+                if self.state is State.RUNNING:
+                    await self._suspend()
+            except WarmcellError as error:
+                log.error("kernel %s loses its memory: %s", self.id, error)
+                await self.life.halt(RESTART_GRACE)
+            self.retired = True
+            self._watch()
+            await self.life.let_go()
+            self.clients.close("the gateway is stopping")
+            self.changes.notify()
 
         await self._step(step)
 
@@ -128,7 +211,7 @@ class Kernel:
         """End the kernel and remove its files, without waiting for the guest. Idempotent."""
 
         async def step() -> None:
-            await self.life.end()
+            await self.life.let_go()
             if self.state is not State.DEAD:
                 self._die("it was stopped", 0)
             self.clients.close("the kernel was stopped")
@@ -139,6 +222,11 @@ class Kernel:
         self.life.link.close("it was stopped")  # fails whichever step is waiting for the guest
         await self._step(step)
 
+    async def cpu_seconds(self) -> float:
+        """Of the user's processes, while it is running. Asking neither wakes it nor counts as use."""
+        async with self.held():
+            return await self.life.link.ask("cpu_seconds", float) if self.state is State.RUNNING else 0
+
     async def signal(self, number: int = signal.SIGINT) -> None:
         """Signal the kernel's process group. Interrupting a kernel that sleeps between cells does nothing."""
         if number == signal.SIGINT and self.state is State.SUSPENDED and not self.life.activity.pending:
@@ -147,74 +235,45 @@ class Kernel:
             await link.call("signal", number=int(number))
 
     @contextlib.asynccontextmanager
-    async def awake(self) -> AsyncIterator[Link]:
-        """The Link, for short calls to the agent. The kernel stays as it is until the block ends."""
+    async def held(self) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Until the block ends the kernel stays as it is, unless the block calls this to wake it."""
         async with self._lock:
-            await waiting.uninterrupted(self._wake())
+            self._require_alive()
+            yield lambda: waiting.uninterrupted(self._wake())
+
+    @contextlib.asynccontextmanager
+    async def awake(self) -> AsyncIterator[Link]:
+        """The Link, for short calls to the agent."""
+        async with self.held() as wake:
+            await wake()
             self.life.activity.touch()
             yield self.life.link
-
-    async def send(self, client: Client, message: Message) -> None:
-        """Take a client's message, waiting while the guest or the client is behind.
-
-        It runs exactly once, or is refused with an error reply; this method does not fail.
-        """
-        message = dataclasses.replace(message, route=[client.id, *message.route])
-        await client.room()
-        try:
-            if message.type == "shutdown_request":
-                restart = message.read(_Shutdown).restart
-                self.say(*self.life.voice.acknowledge_shutdown(message, restart))
-                await self.halt(RESTART_GRACE if restart else 0)
-            else:
-                await self._forward(message)
-        except WarmcellError as error:
-            self.say(*self.life.voice.refuse(message, error))
 
     def say(self, *messages: Message) -> None:
         for message in messages:
             self.clients.deliver(message)
 
-    async def _forward(self, message: Message) -> None:
-        parts = message.to_parts()
-        if message.lane is Lane.IOPUB:
-            raise InvalidInput("clients cannot publish on iopub")
-        if not wire.fits(message.lane, parts):
-            limit = wire.MAX_MESSAGE[message.lane] // wire.MIB
-            raise LimitExceeded(
-                f"a message may hold {limit} MiB and {wire.MAX_PARTS} buffers; send less at once"
-            )
-        link = self.life.link
-        if not link.has_room(message.lane):
-            await self.resume()
-            await link.changes.until(lambda: link.has_room(message.lane) or link.fault)
-        async with self._lock:
-            self._require_alive()
-            life = self.life
-            if message.type in POLLS and self._answers_poll(message):
-                self.say(*life.voice.answer_poll(message, life.activity))
-                return
-            await waiting.uninterrupted(self._wake())
-            life.activity.sending(message)
-            life.link.send(message.lane, parts)
-
-    def _answers_poll(self, poll: Message) -> bool:
-        """Clients also use a poll to wait for earlier requests, so it must not overtake any."""
-        is_same_as_guests = poll.type == "kernel_info_request" and not self.life.activity.pending
-        return self.state is State.SUSPENDED or is_same_as_guests
-
-    async def _step(self, step: Callable[[], Awaitable[None]]) -> None:
-        async def locked() -> None:
+    async def _step(self, step: Callable[[], Awaitable[T]]) -> T:
+        async def locked() -> T:
             async with self._lock:
-                await step()
+                return await step()
 
-        await waiting.uninterrupted(locked())
+        return await waiting.uninterrupted(locked())
+
+    async def _first(self, step: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await self._keeper.admit()
+            await self._step(step)
+        except BaseException:
+            await self.stop()
+            raise
 
     async def _begin(self) -> None:
         try:
             if self.stopped:
                 raise KernelDead("it was stopped")
-            await self.life.begin(self._env)
+            with self._keeper.timing("start"):
+                await self.life.begin(self.env)
         except Exception as error:
             await self.life.end()
             self._die(f"it could not start: {error}", 1)
@@ -223,17 +282,33 @@ class Kernel:
         # ipykernel said this once, before the snapshot, and Jupyter Server relies on hearing it.
         self.say(self.life.voice.status("starting"), self.life.voice.status("idle"))
 
+    async def _settle(self, grace: float) -> None:
+        life = self.life
+        await life.link.changes.until(lambda: not life.activity.pending or life.over, grace)
+
     async def _suspend(self) -> None:
         async with self._mortal():
-            await self.life.suspend()
+            with self._keeper.timing("suspend"):
+                await self.life.suspend()
         self._move(State.SUSPENDED)
 
     async def _wake(self) -> None:
         self._require_alive()
-        if self.state is State.SUSPENDED:
+        if self.state is not State.SUSPENDED:
+            return
+        await self._keeper.admit()
+        if not self.life.memento:
+            self._move(State.STARTING)
+            await self._begin()
+            return
+        try:
             async with self._mortal():
-                await self.life.resume()
-            self._move(State.RUNNING)
+                with self._keeper.timing("resume"):
+                    await self.life.resume()
+        except WarmcellError:
+            self._keeper.release()
+            raise
+        self._move(State.RUNNING)
 
     @contextlib.asynccontextmanager
     async def _mortal(self) -> AsyncIterator[None]:
@@ -252,9 +327,12 @@ class Kernel:
         if not self.stopped:
             log.warning("kernel %s died: %s", self.id, cause)
         self._die(cause, life.link.exit.code if life.link.exit else 1)
-        # A front end reports only that the kernel died. The cell's output is where the cause can be seen.
-        self.say(*(life.voice.error(self._obituary(), request.header) for request in life.activity.working))
+        self._tell_cells(self._obituary())
         return True
+
+    def _tell_cells(self, error: WarmcellError) -> None:
+        """A front end reports only that the kernel died. The cell's output is where the cause can be seen."""
+        self.say(*(self.life.voice.error(error, request.header) for request in self.life.activity.working))
 
     def _die(self, cause: str, exit_code: int) -> None:
         self.cause_of_death, self.exit_code = cause, exit_code
@@ -263,45 +341,51 @@ class Kernel:
     def _move(self, state: State) -> None:
         assert state in MOVES[self.state], f"{self.state} cannot become {state}"
         self.state = state
+        if state in (State.SUSPENDED, State.DEAD):
+            self._keeper.release()
+        self._watch()
+        self.changes.notify()
+
+    def _watch(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
         self._watchers = []
-        if state is State.RUNNING:
+        if self.state is State.RUNNING and not self.retired:
             self._watchers.append(waiting.spawn(self._watch_for_death(self.life)))
-            if self._idle_suspend:
+            if self.idle_suspend:
                 self._watchers.append(waiting.spawn(self._suspend_when_idle(self.life)))
-        self.changes.notify()
 
     async def _watch_for_death(self, life: Life) -> None:
         async def step() -> None:
-            if life is self.life and self.state is State.RUNNING:
+            if life is self.life and self.state is State.RUNNING and not self.retired:
                 await self._bury()
 
         await life.link.changes.until(lambda: life.over)
         await self._step(step)
 
     async def _suspend_when_idle(self, life: Life) -> None:
-        async def step() -> None:
-            # Again, now that nothing can be sent: a message may have come while we waited for the lock.
-            if life is self.life and self.state is State.RUNNING and idle.is_idle(life, self._idle_suspend):
-                life.activity.pending.clear()  # ipykernel has dropped these without a word
-                await self._suspend()
-
         while not life.over:
             try:
-                await idle.wait_until_idle(life, self._idle_suspend)
-                await self._step(step)
+                await idle.wait_until_idle(life, self.cpu_seconds, self.idle_suspend)
+                await self.suspend_if_idle(self.idle_suspend)
             except (LinkError, KernelDead):
                 return
             except WarmcellError as error:
                 log.warning("kernel %s could not be suspended: %s", self.id, error)
                 life.activity.touch()
 
-    def _new_life(self) -> Life:
-        return Life(self.id, self.template, self.folder, self.clients)
+    def _new_life(self, memento: Memento | None = None) -> Life:
+        return Life(self.id, self.template, self.folder, self.clients, self._keeper, memento)
+
+    def require_present(self) -> None:
+        if self.retired:
+            raise Unavailable("the gateway is stopping; the kernel will be there when it is back")
+        if self.stopped:
+            raise self._obituary()
 
     def _require_alive(self) -> None:
-        if self.state is State.DEAD or self.stopped:
+        self.require_present()
+        if self.state is State.DEAD:
             raise self._obituary()
 
     def _obituary(self) -> KernelDead:

@@ -3,6 +3,8 @@
 starting ──► running ⇄ suspended
     ▲           │          │
     └─ restart ─┴── dead ◄─┘
+
+A fork, a rollback and a kernel that a gateway finds on disk go from starting straight to suspended.
 """
 
 import enum
@@ -16,7 +18,7 @@ class State(enum.StrEnum):
 
 
 MOVES = {
-    State.STARTING: {State.RUNNING, State.DEAD},
+    State.STARTING: {State.RUNNING, State.SUSPENDED, State.DEAD},
     State.RUNNING: {State.SUSPENDED, State.STARTING, State.DEAD},
     State.SUSPENDED: {State.RUNNING, State.STARTING, State.DEAD},
     State.DEAD: {State.STARTING},

@@ -40,7 +40,7 @@ class Snapshot:
     home: Path
     kernel_id: str
     template_id: str
-    salt: bytes = dataclasses.field(default_factory=lambda: os.urandom(32))
+    salt: bytes
 
     def write(self, state: State) -> int:
         """Returns the size of the file. If it fails, there is no file."""

@@ -1,7 +1,9 @@
 """The seam between warmcell and what runs a VM."""
 
 import abc
+import contextlib
 import dataclasses
+import os
 import socket
 from collections.abc import Iterable
 from pathlib import Path
@@ -74,6 +76,14 @@ class State:
     pages: Iterable[Extent] = ()  # where memory differs from the file. Lazy and blocking: read in a thread
 
 
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """A VMM's, as the host sees it."""
+
+    cpu_seconds: float = 0
+    memory_bytes: int = 0  # its own, without the template's pages that it shares
+
+
 class Machine(abc.ABC):
     """One jailed VMM process."""
 
@@ -99,6 +109,16 @@ class Machine(abc.ABC):
     async def kill(self) -> None:
         """Idempotent, and safe at any moment."""
         await self.jail.kill()
+
+    def usage(self) -> Usage:
+        with contextlib.suppress(OSError, ValueError):
+            if not self.jail.ended:
+                times = Path(f"/proc/{self.jail.pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
+                _, resident, shared, *_ = map(int, Path(f"/proc/{self.jail.pid}/statm").read_bytes().split())
+                return Usage(
+                    sum(map(int, times)) / os.sysconf("SC_CLK_TCK"), (resident - shared) * sparse.PAGE
+                )
+        return Usage()
 
     async def failure(self, cause: Exception) -> WarmcellError:
         """Kill a VMM that can no longer be talked to, and say what happened."""

@@ -6,8 +6,9 @@ A guest that breaks the protocol, or stalls, breaks its Link and nothing else.
 import asyncio
 import itertools
 import socket
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from types import UnionType
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -39,6 +40,7 @@ class _Answer(msgspec.Struct):
     id: int = 0
     result: msgspec.Raw = msgspec.Raw(b"null")
     error: str | None = None
+    errno: int | None = None
     exit: Exit | None = None
 
 
@@ -94,13 +96,18 @@ class Link(asyncio.Protocol):
         self._flush()
         return parts
 
+    def drain(self, lane: Lane) -> Iterator[Parts]:
+        """The messages that have come, without waiting for more."""
+        while self._endpoint.has_message(lane):
+            yield self._endpoint.pop(lane)
+
     async def call(self, name: str, *data: bytes, **arguments: object) -> None:
         await self._call(name, data, arguments)
 
-    async def ask(self, name: str, shape: type[T], **arguments: object) -> T:
+    async def ask(self, name: str, shape: type[T] | UnionType, **arguments: object) -> T:
         answer, _ = await self._call(name, (), arguments)
         try:
-            return decode(bytes(answer.result), shape, f"its answer to {name}")
+            return decode(bytes(answer.result), cast("type[T]", shape), f"its answer to {name}")
         except InvalidInput as error:
             raise self.reject(error) from None
 
@@ -121,7 +128,7 @@ class Link(asyncio.Protocol):
         reply = self._answers.pop(number)
         assert reply is not None
         if reply[0].error is not None:
-            raise GuestError(text.one_line(reply[0].error))
+            raise GuestError(text.one_line(reply[0].error), reply[0].errno)
         return reply
 
     async def _expect(
@@ -136,8 +143,8 @@ class Link(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             self._endpoint.receive_data(data)
-            while self._endpoint.has_message(Lane.AGENT):
-                self._on_answer(self._endpoint.pop(Lane.AGENT))
+            for parts in self.drain(Lane.AGENT):
+                self._on_answer(parts)
         except (wire.ProtocolError, InvalidInput) as error:
             self.reject(error)
         self._flush()

@@ -42,12 +42,14 @@ def remove_after_exit(path: Path) -> None:
                 janitor.remove(str(path))
 
 
-def private_folder(path: Path) -> Path:
+def private_folder(path: Path, setting: str = "home") -> Path:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
-        raise HostError(f"cannot make {path}: {error.strerror}; set `home` to a folder of yours") from error
+        raise HostError(
+            f"cannot make {path}: {error.strerror}; set `{setting}` to a folder of yours"
+        ) from error
     return path
 
 
@@ -87,3 +89,13 @@ def folder(home: Path) -> Iterator[Path]:
         yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def write_whole(home: Path, path: Path, content: bytes) -> None:
+    """Write a file beneath `home`, so that no reader ever finds a part of it."""
+    with folder(home) as staging:
+        with (staging / "file").open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(staging / "file", private_folder(path.parent) / path.name)

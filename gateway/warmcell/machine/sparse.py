@@ -1,6 +1,9 @@
 """Files that are mostly holes: guest memory and disks."""
 
+import contextlib
 import errno
+import fcntl
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +13,7 @@ MAX_EXTENT = 1 << 20
 
 Extent = tuple[int, bytes]  # an offset, and at most MAX_EXTENT bytes that belong there
 
+_SHARE_BLOCKS = 0x40049409  # FICLONE
 _ZERO_PAGE = bytes(PAGE)
 
 
@@ -22,7 +26,22 @@ def create(path: Path, size: int, extents: Iterable[Extent] = ()) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
+    """Where the file system can share blocks between files, as XFS and Btrfs can, none is copied."""
+    with source.open("rb") as old, target.open("xb") as new, contextlib.suppress(OSError):
+        fcntl.ioctl(new, _SHARE_BLOCKS, old.fileno())
+        return
+    target.unlink()
     create(target, source.stat().st_size, read(source))
+
+
+def stored_bytes(folder: Path, *, deep: bool = True) -> int:
+    """What the files beneath `folder` take on disk. They may come and go meanwhile."""
+    total = 0
+    for parent, _, names in itertools.islice(os.walk(folder), None if deep else 1):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
 
 
 def read(path: Path) -> Iterator[Extent]:

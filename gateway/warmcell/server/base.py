@@ -1,117 +1,218 @@
-"""What every route shares: the token, JSON bodies and JSON errors."""
+"""What every route shares: who may call it, the limits on a request, JSON bodies and JSON errors."""
 
-import hmac
+import asyncio
 import http
 import logging
+from collections.abc import Awaitable
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from tornado import web
+from tornado.http1connection import HTTP1Connection
 
-from warmcell import errors, text
+from warmcell import errors, models
+from warmcell.fleet.member import Member
+from warmcell.fleet.tokens import Token
 from warmcell.message import decode
+from warmcell.server import origins
 from warmcell.server.gateway import Gateway
+from warmcell.server.operations import Access, Operation, operations_of
+from warmcell_guest.wire import MIB
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_STATUS = {
-    errors.InvalidInput: 400,
-    errors.NotFound: 404,
-    errors.KernelDead: 409,
-    errors.IntegrityError: 409,
-    errors.LimitExceeded: 429,
-}
+MAX_BODY = 16 * MIB
+RETRY_AFTER = 2
 
 
-class Refusal(web.HTTPError):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(status)
-        self.message = message
-
-
+@web.stream_request_body  # so that a request is refused before its body is read
 class Handler(web.RequestHandler):
-    """Every route asks for the token unless it says that it is public."""
+    """`member` is the kernel that the path names, which the caller has been found to reach."""
 
-    public = False
+    caller: Token
+    member: Member
+    operation: Operation | None = None
+
+    def initialize(self, gateway: Gateway) -> None:
+        self.gateway = gateway
+        self.details: dict[str, object] = {}  # for the audit log
+        self._body = bytearray()
+        self._origin: str | None = None
+        self._admitted = False
 
     @property
-    def gateway(self) -> Gateway:
-        gateway: Gateway = self.settings["gateway"]
-        return gateway
+    def max_body(self) -> int:
+        return MAX_BODY
 
     def set_default_headers(self) -> None:
         self.clear_header("Server")
         self.set_header("X-Content-Type-Options", "nosniff")
         self.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
+        self.set_header("Cache-Control", "no-store")
+        self.set_header("Referrer-Policy", "no-referrer")
+        if origin := getattr(self, "_origin", None):
+            self.set_header("Access-Control-Allow-Origin", origin)
+            self.set_header("Access-Control-Expose-Headers", "Location, Retry-After")
 
-    def prepare(self) -> None:
-        if not self.public and not self._has_token():
-            raise Refusal(401, "the token is missing or wrong; send it as 'Authorization: token ...'")
+    def compute_etag(self) -> None:
+        return None
+
+    def prepare(self) -> Awaitable[None] | None:
+        origins.check_host(self.request, self.gateway.settings)
+        self._origin = origins.foreign_origin(self.request, self.gateway.settings)
+        self.set_default_headers()
+        if self.request.method == "OPTIONS" and self._origin:
+            return self._answer_preflight()
+        if not (served := operations_of(type(self))):
+            raise errors.NotFound("there is no such route")
+        if self.request.method not in served:
+            raise web.HTTPError(405)
+        self.operation = served[self.request.method]
+        if self.operation.access > Access.ANYONE:
+            self._authorise(self.operation.access)
+        self._limit_body()
+        return self.begin()
+
+    def begin(self) -> Awaitable[None] | None:
+        """Called once the caller is known, before the body is read."""
+        return None
+
+    def data_received(self, chunk: bytes) -> Awaitable[None] | None:
+        if self.operation and self.operation.takes:
+            self._body += chunk
+        return None
 
     def body(self, shape: type[T]) -> T:
-        return decode(self.request.body.strip() or b"{}", shape, "the request's body")
+        return decode(bytes(self._body).strip() or b"{}", shape, "the request's body")
 
-    def reply(self, value: object, status: int = 200) -> None:
-        self.set_status(status)
-        self.set_header("Content-Type", "application/json")
-        self.finish(msgspec.json.encode(value))
+    def reply(self, value: object = None) -> None:
+        assert self.operation is not None
+        self._send(self.operation.status, value)
+
+    def cut_off(self) -> None:
+        """Called when the caller's token has ended in the middle of the request."""
+        if stream := cast(HTTP1Connection, self.request.connection).stream:
+            stream.close()
+
+    def audit(self, action: str, **fields: object) -> None:
+        kernel = (
+            self.member.record.id if hasattr(self, "member") else self.path_kwargs.get("id", "")[:64] or None
+        )
+        who = {"owner": self.caller.owner, "token": self.caller.id, "address": self.request.remote_ip}
+        self.gateway.audit.record(action, kernel, **who, **fields)
+
+    def on_finish(self) -> None:
+        self.depart()
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        self.depart()
+
+    def depart(self) -> None:
+        """The request is over, one way or another. Idempotent."""
+        if self._admitted:
+            self._admitted = False
+            self.gateway.callers.leave(self)
+            if self.operation and self.operation.action:
+                about = {
+                    name: value[:200] for name, value in self.path_kwargs.items() if name in ("path", "name")
+                }
+                self.audit(
+                    self.operation.action,
+                    status=self.get_status() if self._finished else None,
+                    **about,
+                    **self.details,
+                )
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs["exc_info"][1] if "exc_info" in kwargs else None
         message = http.HTTPStatus(status_code).description
         if isinstance(error, errors.WarmcellError):
-            status_code, message = _STATUS.get(type(error), 500), str(error)
-        elif isinstance(error, Refusal):
-            message = error.message
-        if status_code == 401:
-            self.set_header("WWW-Authenticate", "Bearer")
-        self.reply({"reason": http.HTTPStatus(status_code).phrase, "message": message}, status_code)
+            status_code, message = error.status, str(error)
+        if status_code in (401, 403, 413, 429, 503):
+            self.gateway.fleet.metrics.refusals.labels(getattr(error, "limit", str(status_code))).inc()
+        headers = {
+            401: ("WWW-Authenticate", "Bearer"),
+            405: ("Allow", ", ".join(operations_of(type(self)))),
+            503: ("Retry-After", str(RETRY_AFTER)),
+        }
+        if not self.request._body_future.done():
+            self.set_header("Connection", "close")  # Tornado will, and would not say so
+        if status_code in headers:
+            self.set_header(*headers[status_code])
+        self._send(status_code, models.Problem(http.HTTPStatus(status_code).phrase, message))
 
     def log_exception(
         self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
     ) -> None:
         """Tornado's own would log the query and the headers, either of which may hold the token."""
         if isinstance(value, errors.WarmcellError):
-            if type(value) not in _STATUS:
-                log.error("%s: %s", _summary(self), value)
+            if value.status == 500:
+                log.error("%s", value, extra=_fields(self))
         elif not isinstance(value, web.HTTPError):
-            log.error("%s failed", _summary(self), exc_info=value)
+            log.error("a request failed", exc_info=value, extra=_fields(self))
 
-    def _has_token(self) -> bool:
+    def _send(self, status: int, value: object) -> None:
+        self.set_status(status)
+        if status != 204:
+            self.set_header("Content-Type", "application/json")
+            self.write(msgspec.json.encode(value))
+        self.finish()
+
+    def _authorise(self, needed: Access) -> None:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
-        offers = list(self.request.query_arguments.get("token", []))  # a browser's WebSocket has no headers
-        if scheme.lower() in ("token", "bearer"):
-            offers.append(credentials.strip().encode())
-        return any(hmac.compare_digest(offer, self.settings["token"].encode()) for offer in offers)
+        offers = [credentials.strip()] if scheme.lower() in ("token", "bearer") else []
+        # A browser's WebSocket has no headers.
+        offers += [
+            offer.decode(errors="replace") for offer in self.request.query_arguments.get("token", [])[:1]
+        ]
+        if not (caller := next(filter(None, map(self.gateway.tokens.identify, offers)), None)):
+            raise errors.Unauthorized(
+                "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
+            )
+        self.caller = caller
+        self.gateway.callers.enter(self, caller, self.cut_off)
+        self._admitted = True
+        if "id" in self.path_kwargs:
+            self.member = self.gateway.kernel(caller, self.path_kwargs["id"])
+        if needed > (Access.KERNEL if caller.kernel else Access.ADMIN if caller.admin else Access.OWNER):
+            raise errors.Forbidden(f"this needs an {needed.name.lower()}'s token")
 
+    def _limit_body(self) -> None:
+        length = self.request.headers.get("Content-Length", "")
+        if length.isascii() and length.isdigit() and (len(length) > 20 or int(length) > self.max_body):
+            raise errors.TooLarge(f"this request's body may hold {self.max_body // MIB} MiB", "body")
+        cast(HTTP1Connection, self.request.connection).set_max_body_size(self.max_body)
 
-class Health(Handler):
-    public = True
-
-    def get(self) -> None:
-        self.reply({"status": "ok"})
-
-
-class Missing(Handler):
-    public = True  # VS Code takes a 404 from /tree to mean that there is no password
-
-    def prepare(self) -> None:
-        raise Refusal(404, "there is no such route")
+    def _answer_preflight(self) -> asyncio.Future[None]:
+        self.set_header("Access-Control-Allow-Methods", ", ".join(operations_of(type(self))))
+        self.set_header(
+            "Access-Control-Allow-Headers", "Authorization, Content-Type, Accept, Cache-Control, Pragma"
+        )
+        self.set_status(204)
+        return self.finish()
 
 
 def log_request(handler: web.RequestHandler) -> None:
-    status, milliseconds = handler.get_status(), 1000 * handler.request.request_time()
+    status, method = handler.get_status(), handler.request.method
+    level = logging.DEBUG if status < 400 and method == "GET" else logging.INFO
     log.log(
-        logging.DEBUG if status < 400 else logging.INFO,
-        "%d %s %.0f ms",
-        status,
-        _summary(handler),
-        milliseconds,
+        level,
+        "request",
+        extra=_fields(handler, status=status, seconds=round(handler.request.request_time(), 3)),
     )
 
 
-def _summary(handler: web.RequestHandler) -> str:
-    return text.one_line(f"{handler.request.method} {handler.request.path}", 200)
+def _fields(handler: web.RequestHandler, **more: object) -> dict[str, object]:
+    owner = handler.caller.owner if isinstance(handler, Handler) and hasattr(handler, "caller") else None
+    return {
+        "fields": {
+            "method": handler.request.method,
+            "path": handler.request.path[:200],
+            "owner": owner,
+            **more,
+        }
+    }

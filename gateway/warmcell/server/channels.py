@@ -6,34 +6,53 @@ from tornado import websocket
 
 from warmcell import waiting
 from warmcell.errors import InvalidInput
+from warmcell.kernel import mail
 from warmcell.kernel.clients import MAX_REPLAY, Client
 from warmcell.message import Message
 from warmcell.server import framing
 from warmcell.server.base import Handler
+from warmcell.server.operations import Access, operation
 from warmcell_guest.wire import MIB
 
-_GOING_AWAY, _INVALID_DATA = 1001, 1007
+_GOING_AWAY, _INVALID_DATA, _POLICY_VIOLATION = 1001, 1007, 1008
+_AUDITED = ("execute_request", "interrupt_request", "shutdown_request")
+_MAX_SESSION = 256
 _MAX_CLOSE_REASON = 123
 
 
 class Channels(Handler, websocket.WebSocketHandler):
     _client: Client | None = None
 
+    @operation("Open a WebSocket for Jupyter's messages", Access.KERNEL, status=101)
     async def get(self, id: str) -> None:
-        self._hosted = self.gateway.kernel(id)
-        self._hosted.connections.check_room()
-        await super().get(id)
+        if self.request.headers.get("Upgrade", "").lower() != "websocket":
+            raise InvalidInput("this route is a WebSocket")
+        self._connections = self.gateway.connections(self.member)
+        self._connections.check_room()
+        await super().get(id=id)
+
+    def on_finish(self) -> None:
+        if self.get_status() != 101:  # otherwise the request has only begun
+            self.depart()
+
+    def on_connection_close(self) -> None:
+        websocket.WebSocketHandler.on_connection_close(self)
+        self.depart()
+
+    def cut_off(self) -> None:
+        self._hang_up(_POLICY_VIOLATION, "the token has expired or been revoked")
 
     def check_origin(self, origin: str) -> bool:
-        return True  # there are no cookies, so another site's page has nothing to ride on
+        return True  # `prepare` has checked it, as for every route
 
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return framing.V1 if framing.V1 in subprotocols else None
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
-        session = self.get_query_argument("session_id", "")
-        self._client = self._hosted.connections.join(session, self._replaced)
+        session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
+        self.audit("connect")
+        self._client = self._connections.join(session, self._replaced)
         self._tasks = [waiting.spawn(self._send_all(self._client)), waiting.spawn(self._follow(self._client))]
 
     async def on_message(self, frame: str | bytes) -> None:
@@ -43,15 +62,20 @@ class Channels(Handler, websocket.WebSocketHandler):
         except InvalidInput as error:
             self._hang_up(_INVALID_DATA, str(error))
             return
+        if not self.gateway.tokens.holds(self.caller):
+            self.cut_off()
         if self._client:
-            await self._hosted.kernel.send(self._client, message)
+            if message.type in _AUDITED:
+                self.audit(message.type.removesuffix("_request"))
+            await mail.send(self.member.kernel, self._client, message)
+            await asyncio.sleep(0)  # one client's backlog must not keep the loop from the others
 
     def on_close(self) -> None:
         if client := self._client:
             self._client = None
             for task in self._tasks:
                 task.cancel()
-            self._hosted.connections.leave(client)
+            self._connections.leave(client)
 
     def _replaced(self) -> None:
         self._hang_up(_GOING_AWAY, "this session has connected again")
@@ -82,7 +106,7 @@ class Channels(Handler, websocket.WebSocketHandler):
             f"[{missed} earlier messages were dropped: {MAX_REPLAY // MIB} MiB is kept for a reconnect]\n"
         )
         content = {"name": "stderr", "text": notice}
-        return self._hosted.kernel.life.voice.publish("stream", content, next_message.parent)
+        return self.member.kernel.life.voice.publish("stream", content, next_message.parent)
 
     def _write(self, message: Message) -> asyncio.Future[None]:
         if self.selected_subprotocol:

@@ -1,5 +1,6 @@
 """A kernel's WebSocket clients, by session id, so that one that reconnects gets what it missed."""
 
+import hashlib
 from collections.abc import Callable
 
 from warmcell.errors import LimitExceeded
@@ -21,16 +22,34 @@ class Connections:
     def count(self) -> int:
         return len(self._connected)
 
+    @property
+    def sessions(self) -> list[str]:
+        return [*self._away, *(session for session, _ in self._connected.values() if session)][-MAX_AWAY:]
+
+    def expect(self, sessions: list[str]) -> None:
+        """Keep output for sessions that an earlier gateway had."""
+        for session in sessions:
+            self._away[session] = client = self._new_client(session)
+            client.set_away(True)
+
+    def _new_client(self, session: str) -> Client:
+        """Its id follows from its session, so that a reply finds it under a later gateway too."""
+        return self._clients.add(
+            hashlib.sha256(session.encode()).hexdigest()[:16].encode() if session else None
+        )
+
     def check_room(self) -> None:
         if self.count >= MAX_CONNECTED:
-            raise LimitExceeded(f"a kernel may have {MAX_CONNECTED} connections; close one first")
+            raise LimitExceeded(
+                f"a kernel may have {MAX_CONNECTED} connections; close one first", "connections"
+            )
 
     def join(self, session: str, evict: Evict) -> Client:
         # A session that dials again has lost its first connection, though we may not have noticed.
         for other, evict_other in list(self._connected.values()):
             if session and other == session:
                 evict_other()
-        client = self._away.pop(session, None) or self._clients.add()
+        client = self._away.pop(session, None) or self._new_client(session)
         client.set_away(False)
         self._connected[client] = (session, evict)
         return client

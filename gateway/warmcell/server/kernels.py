@@ -1,94 +1,131 @@
-"""/api/kernels: Jupyter's routes, and suspend, resume and execute."""
+"""/api/kernels: Jupyter's routes, and ours for a kernel's lifecycle."""
 
-import asyncio
-import contextlib
-from typing import Annotated
-
-import msgspec
-from tornado.iostream import StreamClosedError
-
-from warmcell.errors import InvalidInput
-from warmcell.kernel.execute import execute
-from warmcell.kernel.execution import Event
+from warmcell import models
+from warmcell.fleet import checkpoints, view
+from warmcell.fleet.member import Member
+from warmcell.message import timestamp
+from warmcell.models import KernelModel
 from warmcell.server.base import Handler
-
-NDJSON = "application/x-ndjson"
-MAX_ENV = 128 * 1024
-
-_VariableName = Annotated[str, msgspec.Meta(pattern=r"\A[^=\x00]+\Z")]
-_VariableValue = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00]*\Z")]
+from warmcell.server.operations import Access, operation
 
 
-class _Create(msgspec.Struct):
-    name: str | None = None
-    env: dict[_VariableName, _VariableValue] | None = None
+class _Creator(Handler):
+    def reply_with_new(self, member: Member) -> None:
+        self.set_header("Location", f"{self.gateway.settings.base_path}/api/kernels/{member.record.id}")
+        self.reply(self.gateway.model(member))
 
 
-class _Execute(msgspec.Struct, forbid_unknown_fields=True):
-    code: str
-    timeout: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] | None = None
-
-
-class Kernels(Handler):
+class Kernels(_Creator):
+    @operation("List kernels", Access.KERNEL, list[KernelModel])
     def get(self) -> None:
-        self.reply([hosted.model() for hosted in self.gateway.kernels.values()])
+        self.reply([self.gateway.model(member) for member in self.gateway.kernels(self.caller)])
 
+    @operation(
+        "Create a kernel", Access.OWNER, KernelModel, status=201, action="create", takes=models.NewKernel
+    )
     async def post(self) -> None:
-        body = self.body(_Create)
-        if len(msgspec.json.encode(body.env)) > MAX_ENV:
-            raise InvalidInput(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")
-        hosted = await self.gateway.create_kernel(body.name, body.env or {})
-        self.set_header("Location", f"/api/kernels/{hosted.kernel.id}")
-        self.reply(hosted.model(), 201)
+        self.member = await self.gateway.create_kernel(self.caller, self.body(models.NewKernel))
+        self.reply_with_new(self.member)
 
 
 class OneKernel(Handler):
+    @operation("Describe a kernel, without waking it", Access.KERNEL, KernelModel)
     def get(self, id: str) -> None:
-        self.reply(self.gateway.kernel(id).model())
+        self.reply(self.gateway.model(self.member))
 
+    @operation("Stop a kernel, and remove its files", Access.OWNER, status=204, action="stop")
     async def delete(self, id: str) -> None:
-        await self.gateway.delete_kernel(self.gateway.kernel(id))
-        self.set_status(204)
+        await self.gateway.fleet.delete(self.member)
+        self.reply()
 
 
 class Interrupt(Handler):
+    @operation("Interrupt the running cell", Access.KERNEL, status=204, action="interrupt")
     async def post(self, id: str) -> None:
-        await self.gateway.kernel(id).kernel.signal()
-        self.set_status(204)
+        await self.member.kernel.signal()
+        self.reply()
 
 
-class Transition(Handler):
+class Restart(Handler):
+    @operation("Clear a kernel's memory, and keep its files", Access.KERNEL, KernelModel, action="restart")
+    async def post(self, id: str) -> None:
+        await self.member.kernel.restart()
+        self.reply(self.gateway.model(self.member))
+
+
+class Suspend(Handler):
+    @operation("Write a kernel to disk, and end its VM", Access.KERNEL, KernelModel, action="suspend")
+    async def post(self, id: str) -> None:
+        await self.member.kernel.suspend()
+        self.reply(self.gateway.model(self.member))
+
+
+class Resume(Handler):
+    @operation("Wake a kernel ahead of its next request", Access.KERNEL, KernelModel, action="resume")
+    async def post(self, id: str) -> None:
+        await self.member.kernel.resume()
+        self.reply(self.gateway.model(self.member))
+
+
+class Fork(_Creator):
+    @operation(
+        "Copy a kernel's memory and files into a new one",
+        Access.OWNER,
+        KernelModel,
+        status=201,
+        action="fork",
+        takes=models.NewFork,
+    )
+    async def post(self, id: str) -> None:
+        child = await self.gateway.fleet.fork(self.member, self.body(models.NewFork))
+        self.details["child"] = child.record.id
+        self.reply_with_new(child)
+
+
+class Checkpoints(Handler):
+    @operation("List a kernel's checkpoints", Access.KERNEL, list[models.CheckpointModel])
+    def get(self, id: str) -> None:
+        self.reply([view.checkpoint_model(*item) for item in self.member.record.checkpoints.items()])
+
+    @operation(
+        "Save a checkpoint, in the place of any of that name",
+        Access.KERNEL,
+        models.CheckpointModel,
+        status=201,
+        action="checkpoint",
+        takes=models.NewCheckpoint,
+    )
+    async def post(self, id: str) -> None:
+        name = self.body(models.NewCheckpoint).name
+        checkpoint = await checkpoints.create(self.member, name)
+        self.details["name"] = name
+        self.reply(view.checkpoint_model(name, checkpoint))
+
+
+class OneCheckpoint(Handler):
+    @operation("Delete a checkpoint", Access.KERNEL, status=204, action="delete checkpoint")
+    async def delete(self, id: str, name: str) -> None:
+        await checkpoints.delete(self.member, name)
+        self.reply()
+
+
+class Rollback(Handler):
+    @operation("Put memory and files back as they were", Access.KERNEL, KernelModel, action="rollback")
     async def post(self, id: str, name: str) -> None:
-        hosted = self.gateway.kernel(id)
-        kernel = hosted.kernel
-        await {"restart": kernel.restart, "suspend": kernel.suspend, "resume": kernel.resume}[name]()
-        self.reply(hosted.model())
+        await checkpoints.roll_back(self.member, name)
+        self.reply(self.gateway.model(self.member))
 
 
-class Execute(Handler):
-    """A caller that hangs up cancels its cell."""
-
-    _task: asyncio.Task[None] | None = None
-
-    async def post(self, id: str) -> None:
-        self._task = asyncio.create_task(self._run(id))
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._task
-
-    def on_connection_close(self) -> None:
-        if self._task:
-            self._task.cancel()
-
-    async def _run(self, id: str) -> None:
-        kernel, body = self.gateway.kernel(id).kernel, self.body(_Execute)
-        if NDJSON not in self.request.headers.get("Accept", ""):
-            self.reply(await execute(kernel, body.code, timeout=body.timeout))
-            return
-        self.set_header("Content-Type", NDJSON)
-        execution = await execute(kernel, body.code, timeout=body.timeout, listener=self._emit)
-        await self._emit({"type": "execution", **msgspec.structs.asdict(execution)})
-
-    async def _emit(self, event: Event) -> None:
-        self.write(msgspec.json.encode(event) + b"\n")
-        with contextlib.suppress(StreamClosedError):
-            await self.flush()
+class KernelTokens(Handler):
+    @operation(
+        "Mint a short-lived token for this kernel alone",
+        Access.OWNER,
+        models.TokenModel,
+        status=201,
+        action="mint token",
+        takes=models.NewToken,
+    )
+    def post(self, id: str) -> None:
+        secret, token = self.gateway.tokens.mint(self.caller, id, self.body(models.NewToken).expires)
+        self.details["minted"] = token.id
+        self.reply(models.TokenModel(token.id, secret, timestamp(token.expires)))

@@ -1,38 +1,42 @@
 """/api/kernelspecs: one for each image."""
 
 import mimetypes
-from typing import Any
 
 from warmcell.errors import NotFound
 from warmcell.jupyter import kernelspec
+from warmcell.models import KernelspecList, KernelspecModel
 from warmcell.server.base import Handler
+from warmcell.server.operations import Access, operation
 
 
-def _model(name: str, image: str) -> dict[str, Any]:
-    resources = {logo.stem: f"/kernelspecs/{name}/{logo.name}" for logo in kernelspec.logos()}
-    # The provisioner is ours, not the client's: it need not have warmcell installed.
-    return {
-        "name": name,
-        "spec": kernelspec.spec(image) | {"metadata": {}, "env": {}},
-        "resources": resources,
-    }
+class _Kernelspecs(Handler):
+    def model(self, name: str) -> KernelspecModel:
+        folder = f"{self.gateway.settings.base_path}/kernelspecs/{name}"
+        # The provisioner is ours, not the client's: it need not have warmcell installed.
+        spec: dict[str, object] = kernelspec.spec(self.gateway.image_for(name)) | {"metadata": {}, "env": {}}
+        return KernelspecModel(
+            name, spec, {logo.stem: f"{folder}/{logo.name}" for logo in kernelspec.logos()}
+        )
 
 
-class Kernelspecs(Handler):
+class Kernelspecs(_Kernelspecs):
+    @operation("List kernelspecs", Access.KERNEL, KernelspecList)
     def get(self) -> None:
-        models = {name: _model(name, image) for name, image in self.gateway.kernelspecs().items()}
-        self.reply({"default": self.gateway.default_kernelspec, "kernelspecs": models})
+        found = {name: self.model(name) for name in self.gateway.kernelspecs()}
+        self.reply(KernelspecList(self.gateway.default_kernelspec, found))
 
 
-class OneKernelspec(Handler):
+class OneKernelspec(_Kernelspecs):
+    @operation("Describe a kernelspec", Access.KERNEL, KernelspecModel)
     def get(self, name: str) -> None:
-        self.reply(_model(name, self.gateway.image_for(name)))
+        self.reply(self.model(name))
 
 
 class Logo(Handler):
+    @operation("Fetch a kernelspec's logo", Access.KERNEL, "image/*")
     def get(self, name: str, filename: str) -> None:
         self.gateway.image_for(name)
         if not (logo := next((logo for logo in kernelspec.logos() if logo.name == filename), None)):
-            raise NotFound(f"the kernelspec has no file {filename!r}")
+            raise NotFound(f"the kernelspec has no file {filename[:100]!r}")
         self.set_header("Content-Type", mimetypes.guess_type(filename)[0] or "application/octet-stream")
         self.finish(logo.read_bytes())

@@ -1,59 +1,125 @@
 """/api/sessions: a name for a kernel. The paths are labels; nothing on the host is opened."""
 
-from typing import Annotated
+import asyncio
+import uuid
+from collections.abc import Iterator
 
-import msgspec
-
-from warmcell.errors import InvalidInput
+from warmcell import models
+from warmcell.errors import InvalidInput, LimitExceeded, NotFound
+from warmcell.fleet.member import Member
+from warmcell.fleet.store import Session
+from warmcell.models import SessionFields, SessionModel
 from warmcell.server.base import Handler
+from warmcell.server.operations import Access, operation
 
-_Label = Annotated[str, msgspec.Meta(max_length=4096)]
-
-
-class _KernelChoice(msgspec.Struct):
-    id: str | None = None
-    name: str | None = None
+MAX_SESSIONS = 64  # for one kernel
 
 
-class _Fields(msgspec.Struct):
-    path: _Label | None = None
-    name: _Label | None = None
-    type: _Label | None = None
-    kernel: _KernelChoice | None = None
+class _Sessions(Handler):
+    def visible(self) -> Iterator[tuple[Member, Session]]:
+        for member in [] if self.caller.kernel else self.gateway.kernels(self.caller):
+            for session in member.record.sessions:
+                if self.caller.reaches(session.owner, member.record.id):
+                    yield member, session
+
+    def model(self, member: Member, session: Session) -> SessionModel:
+        notebook = {"path": session.path, "name": session.name} if session.type == "notebook" else None
+        return SessionModel(
+            session.id, session.path, session.name, session.type, self.gateway.model(member), notebook
+        )
+
+    async def kernel_for(self, choice: models.KernelChoice) -> Member:
+        if not choice.id:
+            return await self.gateway.create_kernel(self.caller, models.NewKernel(name=choice.name))
+        if len((member := self.gateway.kernel(self.caller, choice.id)).record.sessions) >= MAX_SESSIONS:
+            raise LimitExceeded(f"a kernel may have {MAX_SESSIONS} sessions; delete one first", "sessions")
+        return member
 
 
-class Sessions(Handler):
+class Sessions(_Sessions):
+    @operation("List sessions", Access.KERNEL, list[SessionModel])
     def get(self) -> None:
-        self.reply([session.model() for session in self.gateway.sessions.values()])
+        self.reply([self.model(*found) for found in self.visible()])
 
+    @operation(
+        "Find or create the session for a path",
+        Access.OWNER,
+        SessionModel,
+        status=201,
+        action="open session",
+        takes=SessionFields,
+    )
     async def post(self) -> None:
-        body = self.body(_Fields)
+        """As in Jupyter Server, a path has one session, even when it is asked for twice at once."""
+        body = self.body(SessionFields)
         if body.path is None:
             raise InvalidInput("a session needs a `path`")
-        kernel = body.kernel or _KernelChoice()
-        labels = (body.path, body.name or "", body.type or "notebook")
-        session = await self.gateway.open_session(*labels, kernel.id, kernel.name)
-        self.set_header("Location", f"/api/sessions/{session.id}")
-        self.reply(session.model(), 201)
+        key, opening = (self.caller.owner, body.path), self.gateway.opening
+        while key in opening:
+            await opening[key].wait()
+        opening[key] = asyncio.Event()
+        try:
+            found = next((found for found in self.visible() if (found[1].owner, found[1].path) == key), None)
+            self.member, session = found or await self._create(body, body.path)
+        finally:
+            opening.pop(key).set()
+        self.set_header("Location", f"{self.gateway.settings.base_path}/api/sessions/{session.id}")
+        self.reply(self.model(self.member, session))
+
+    async def _create(self, body: SessionFields, path: str) -> tuple[Member, Session]:
+        member = await self.kernel_for(body.kernel or models.KernelChoice())
+        session = Session(
+            str(uuid.uuid4()), self.caller.owner, path, body.name or "", body.type or "notebook"
+        )
+        member.record.sessions.append(session)
+        await member.save()
+        return member, session
 
 
-class OneSession(Handler):
-    def get(self, id: str) -> None:
-        self.reply(self.gateway.session(id).model())
+class OneSession(_Sessions):
+    @operation("Describe a session", Access.KERNEL, SessionModel)
+    def get(self, session: str) -> None:
+        found = self._find(session)
+        self.reply(self.model(self.member, found))
 
-    async def patch(self, id: str) -> None:
-        session, body = self.gateway.session(id), self.body(_Fields)
+    @operation(
+        "Rename a session, or give it another kernel",
+        Access.KERNEL,
+        SessionModel,
+        action="change session",
+        takes=SessionFields,
+    )
+    async def patch(self, session: str) -> None:
+        found, body = self._find(session), self.body(SessionFields)
         if body.kernel and (body.kernel.id or body.kernel.name):
-            chosen = await self.gateway.find_or_create_kernel(body.kernel.id, body.kernel.name)
-            previous, session.hosted = session.hosted, chosen
-            await self.gateway.release(previous)
+            previous, self.member = self.member, await self.kernel_for(body.kernel)
+            self.member.record.sessions.append(found)
+            await self._detach(found, previous)
         for field in ("path", "name", "type"):
             if (value := getattr(body, field)) is not None:
-                setattr(session, field, value)
-        self.reply(session.model())
+                setattr(found, field, value)
+        await self.member.save()
+        self.reply(self.model(self.member, found))
 
-    async def delete(self, id: str) -> None:
-        session = self.gateway.session(id)
-        del self.gateway.sessions[id]
-        await self.gateway.release(session.hosted)
-        self.set_status(204)
+    @operation(
+        "Delete a session, and its kernel if no other has it",
+        Access.KERNEL,
+        status=204,
+        action="close session",
+    )
+    async def delete(self, session: str) -> None:
+        found = self._find(session)
+        await self._detach(found, self.member)
+        self.reply()
+
+    def _find(self, id: str) -> Session:
+        for member, session in self.visible():
+            if session.id == id:
+                self.member = member
+                return session
+        raise NotFound(f"there is no session {id[:100]!r}; GET /api/sessions lists them")
+
+    async def _detach(self, session: Session, member: Member) -> None:
+        if session in member.record.sessions:
+            member.record.sessions.remove(session)
+        await (member.save() if member.record.sessions else self.gateway.fleet.delete(member))

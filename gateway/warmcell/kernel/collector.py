@@ -1,11 +1,11 @@
-"""What one cell produced, gathered from its messages."""
+"""Gathers one cell's messages into an Execution."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 import msgspec
 
 from warmcell import text
+from warmcell.execution import Error, Event, Execution, Result
 from warmcell.kernel.activity import Status
 from warmcell.message import Message
 from warmcell_guest.wire import MIB
@@ -14,44 +14,6 @@ MAX_STREAM = 4 * MIB  # characters kept of stdout, and of stderr
 MAX_RESULTS = 32 * MIB
 
 _RESULT_OVERHEAD = 1024
-
-
-class Result(msgspec.Struct):
-    data: dict[str, Any]
-    metadata: dict[str, Any] = {}
-    main: bool = False
-
-
-class Error(msgspec.Struct):
-    name: str
-    value: str
-    traceback: list[str] = []
-
-
-class Execution(msgspec.Struct):
-    status: Literal["ok", "error", "timeout", "died"] = "ok"
-    execution_count: int | None = None
-    stdout: str = ""
-    stderr: str = ""
-    text: str | None = None
-    results: list[Result] = []
-    error: Error | None = None
-    files: list[str] = []
-    truncated: bool = False
-
-    def extend(self, later: "Execution") -> None:
-        """Add the next cell of a notebook."""
-        self.status, self.execution_count = later.status, later.execution_count
-        self.text, self.error = later.text, later.error
-        self.stdout += later.stdout
-        self.stderr += later.stderr
-        self.results += later.results
-        self.files = sorted({*self.files, *later.files})
-        self.truncated |= later.truncated
-
-
-Event = dict[str, Any]  # "type" is stdout, stderr, result or error
-Listener = Callable[[Event], Awaitable[None]]
 
 
 class _Stream(msgspec.Struct):

@@ -1,0 +1,82 @@
+"""warmcell list, suspend, resume and stop: a gateway's kernels."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from warmcell.cli.common import json_flag, print_json, print_table, run_async, setting_flags, settings_from
+from warmcell.errors import InvalidInput
+from warmcell.models import KernelModel
+
+if TYPE_CHECKING:
+    from warmcell.client import Client
+
+
+def _client(flags: dict[str, object]) -> "Client":
+    from warmcell.client import Client
+
+    settings = settings_from(flags)
+    return Client(settings.url or settings.served_at(settings.port), settings.token)
+
+
+@click.command("list")
+@json_flag
+@setting_flags("url", "token")
+def list_kernels(as_json: bool, **flags: object) -> None:
+    """List a gateway's kernels, without waking any."""
+
+    async def fetch() -> list[KernelModel]:
+        async with _client(flags) as client:
+            return await client.get(list[KernelModel])
+
+    kernels = run_async(fetch())
+    if as_json:
+        print_json(kernels)
+    else:
+        print_table(("ID", "OWNER", "IMAGE", "STATE", "CPU", "MEMORY", "DISK", "EXPIRES"), map(_row, kernels))
+
+
+def _row(kernel: KernelModel) -> tuple[str, ...]:
+    about, usage = kernel.warmcell, kernel.warmcell.usage
+    state = kernel.execution_state if about.state == "running" else about.state
+    used = (f"{usage.cpu_seconds:.1f} s", f"{usage.memory_bytes >> 20} MiB", f"{usage.disk_bytes >> 20} MiB")
+    expires = about.expires_at[:16] + "Z" if about.expires_at else "-"
+    return kernel.id, about.owner, about.image, state, *used, expires
+
+
+def _command(name: str, help: str) -> click.Command:
+    @click.command(name, help=f"{help} The start of its ID is enough.")
+    @click.argument("id")
+    @json_flag
+    @setting_flags("url", "token")
+    def command(id: str, as_json: bool, **flags: object) -> None:
+        async def act() -> tuple[str, KernelModel | None]:
+            async with _client(flags) as client:
+                matches = [
+                    kernel.id for kernel in await client.get(list[KernelModel]) if kernel.id.startswith(id)
+                ]
+                if len(matches) > 1 or not id:
+                    raise InvalidInput(
+                        f"{len(matches)} kernels have an id that starts with {id!r}; give more of it"
+                    )
+                whole = matches[0] if matches else id
+                if name != "stop":
+                    return whole, await client.post(KernelModel, whole, name)
+                await client.send("DELETE", whole)
+                return whole, None
+
+        whole, model = run_async(act())
+        if as_json:
+            print_json(model or {"id": whole, "stopped": True})
+        else:
+            click.echo(f"{whole} is {model.warmcell.state if model else 'stopped'}")
+
+    return command
+
+
+COMMANDS = (
+    list_kernels,
+    _command("suspend", "Write a gateway's kernel to disk, and end its VM."),
+    _command("resume", "Wake a gateway's kernel."),
+    _command("stop", "Stop a gateway's kernel, and remove its files."),
+)

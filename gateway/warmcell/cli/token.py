@@ -1,0 +1,78 @@
+"""warmcell token"""
+
+import contextlib
+import getpass
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from warmcell.cli.common import json_flag, print_json, print_table, setting_flags, settings_from
+from warmcell.message import timestamp
+from warmcell.settings import seconds
+
+if TYPE_CHECKING:
+    from warmcell.fleet.tokens import Tokens
+
+
+@click.group()
+def token() -> None:
+    """Manage owners' tokens. A running gateway follows at once."""
+
+
+@token.command()
+@click.argument("owner")
+@click.option("--admin", is_flag=True, help="It reaches every owner's kernels, and the metrics.")
+@click.option("--expires", type=seconds, metavar="S", help="It ends after this many seconds; 0 = never.")
+@setting_flags("state_dir", "home")
+def create(owner: str, admin: bool, expires: float | None, **flags: object) -> None:
+    """Print a new token for OWNER. It cannot be shown again."""
+    with _tokens(flags, "create token", owner=owner, admin=admin) as tokens:
+        click.echo(tokens.create(owner, admin=admin, expires_in=expires))
+
+
+@token.command("list")
+@json_flag
+@setting_flags("state_dir", "home")
+def list_tokens(as_json: bool, **flags: object) -> None:
+    """List the tokens, by id."""
+    with _tokens(flags) as tokens:
+        found = [
+            {
+                "id": token.id,
+                "owner": token.owner,
+                "reach": token.kernel or ("admin" if token.admin else "owner"),
+                "created_at": timestamp(token.created),
+                "expires_at": timestamp(token.expires) if token.expires else None,
+            }
+            for token in tokens.all()
+        ]
+    if as_json:
+        print_json(found)
+    else:
+        print_table(
+            ("ID", "OWNER", "REACH", "CREATED", "EXPIRES"),
+            ([cell or "-" for cell in row.values()] for row in found),
+        )
+
+
+@token.command()
+@click.argument("id")
+@setting_flags("state_dir", "home")
+def revoke(id: str, **flags: object) -> None:
+    """End a token, those that it has minted, and their open connections."""
+    with _tokens(flags, "revoke token", token=id) as tokens:
+        tokens.revoke(id)
+
+
+@contextlib.contextmanager
+def _tokens(flags: dict[str, object], action: str = "", **about: object) -> Iterator["Tokens"]:
+    from warmcell.fleet.audit import Audit
+    from warmcell.fleet.tokens import Tokens
+
+    folder = settings_from(flags).state_folder
+    with contextlib.closing(Tokens(folder)) as tokens:
+        yield tokens
+    if action:
+        with contextlib.closing(Audit(folder)) as audit:
+            audit.record(action, None, host_user=getpass.getuser(), **about)

@@ -1,0 +1,143 @@
+"""What a cell produced."""
+
+import base64
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from warmcell import rendering
+from warmcell.errors import InvalidInput
+from warmcell_guest import media
+
+Status = Literal["ok", "error", "timeout", "died"]
+T = TypeVar("T")
+
+
+class Column(msgspec.Struct):
+    name: str
+    type: str
+
+
+class Table(msgspec.Struct):
+    """The first 100 rows and columns of a DataFrame. An index that is not the default comes first."""
+
+    columns: list[Column]
+    rows: list[list[Any]]
+    total_rows: int
+    truncated: bool
+
+
+class Series(msgspec.Struct):
+    """For a histogram, x is the edges of the bins. For a pie, x is the labels and y their shares."""
+
+    kind: str
+    label: str | None
+    x: list[Any]
+    y: list[Any]
+    points: int  # in all; past 1000, x and y are an even sample
+
+
+class Chart(msgspec.Struct):
+    kind: str  # line, bar, scatter, histogram, pie or other
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    truncated: bool
+
+
+class Result(msgspec.Struct):
+    """One thing that a cell showed, in each of its forms. A form that is missing or malformed is None."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any] = {}
+    main: bool = False
+
+    @property
+    def png(self) -> bytes | None:
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(self._form("image/png", str) or "") or None
+        return None
+
+    @property
+    def html(self) -> str | None:
+        return self._form("text/html", str)
+
+    @property
+    def plotly(self) -> dict[str, Any] | None:
+        return self._form("application/vnd.plotly.v1+json", dict[str, Any])
+
+    @property
+    def table(self) -> Table | None:
+        return self._form(media.TABLE, Table)
+
+    @property
+    def charts(self) -> list[Chart] | None:
+        return self._form(media.CHARTS, list[Chart])
+
+    def _form(self, kind: str, shape: type[T]) -> T | None:
+        with contextlib.suppress(msgspec.ValidationError):
+            return msgspec.convert(self.data.get(kind), shape)
+        return None
+
+
+class Error(msgspec.Struct):
+    name: str
+    value: str
+    traceback: list[str] = []
+
+
+class Execution(msgspec.Struct):
+    status: Status = "ok"
+    execution_count: int | None = None
+    stdout: str = ""
+    stderr: str = ""
+    text: str | None = None
+    results: list[Result] = []
+    error: Error | None = None
+    files: list[str] = []
+    truncated: bool = False
+
+    @property
+    def images(self) -> list[bytes]:
+        """As PNG."""
+        return [png for result in self.results if (png := result.png)]
+
+    @property
+    def html(self) -> list[str]:
+        return [html for result in self.results if (html := result.html)]
+
+    @property
+    def plotly(self) -> list[dict[str, Any]]:
+        return [figure for result in self.results if (figure := result.plotly)]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for result in self.results if (table := result.table)]
+
+    @property
+    def charts(self) -> list[Chart]:
+        """What matplotlib drew, as data."""
+        return [chart for result in self.results for chart in result.charts or ()]
+
+    def render(self, budget: int = 8000) -> str:
+        """Text for a model, of at most `budget` characters: the output's head and tail, and the error."""
+        if budget < rendering.MIN_BUDGET:
+            raise InvalidInput(f"the budget must be at least {rendering.MIN_BUDGET} characters")
+        return rendering.render(self, budget)
+
+    def extend(self, later: "Execution") -> None:
+        """Add the next cell of a notebook."""
+        self.status, self.execution_count = later.status, later.execution_count
+        self.text, self.error = later.text, later.error
+        self.stdout += later.stdout
+        self.stderr += later.stderr
+        self.results += later.results
+        self.files = sorted({*self.files, *later.files})
+        self.truncated |= later.truncated
+
+
+Event = dict[str, Any]  # "type" is stdout, stderr, result or error
+Listener = Callable[[Event], Awaitable[None]]

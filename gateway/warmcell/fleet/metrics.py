@@ -1,0 +1,29 @@
+"""What a gateway counts, for Prometheus."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+STEPS = {
+    "start": "From admitting a kernel until it can run a cell",
+    "resume": "From admitting a suspended kernel until it runs",
+    "suspend": "Writing a kernel to disk",
+    "execute": "From sending a cell until it is done",
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.seconds = {
+            step: Histogram(f"warmcell_{step}_seconds", meaning, buckets=_BUCKETS, registry=registry)
+            for step, meaning in STEPS.items()
+        }
+        self.kernels = Gauge("warmcell_kernels", "Kernels", ["state"], registry=registry)
+        self.spares = Gauge("warmcell_pool_spares", "Spares that are ready", registry=registry)
+        self.stored = Gauge("warmcell_stored_bytes", "Disks, snapshots and checkpoints", registry=registry)
+        self.pool_hits = Counter("warmcell_pool_hits", "Kernels that were spares", registry=registry)
+        self.pool_misses = Counter("warmcell_pool_misses", "Kernels that were not", registry=registry)
+        self.refusals = Counter(
+            "warmcell_refusals", "Requests refused, by limit or check", ["reason"], registry=registry
+        )

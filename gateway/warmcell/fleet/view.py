@@ -1,0 +1,46 @@
+"""A kernel as its owner sees it. Looking does not wake it."""
+
+import dataclasses
+import math
+import time
+
+import msgspec
+
+from warmcell import models
+from warmcell.fleet.member import Member
+from warmcell.fleet.store import Checkpoint
+from warmcell.jupyter import kernelspec
+from warmcell.kernel.lifecycle import State
+from warmcell.machine.base import Usage
+from warmcell.message import timestamp
+
+
+def kernel_model(member: Member, connections: int = 0) -> models.KernelModel:
+    kernel, record, life = member.kernel, member.record, member.kernel.life
+    vmm = life.machine.usage() if life.machine else Usage()
+    will_suspend = kernel.state is State.RUNNING and kernel.idle_suspend and not life.activity.working
+    details = models.Details(
+        state=kernel.state.value,
+        **kernel.template.backend.describe(),
+        image=record.image,
+        owner=record.owner,
+        suspended_bytes=life.suspended_bytes,
+        created_at=timestamp(record.created),
+        suspends_at=timestamp(time.time() - life.activity.quiet_for + kernel.idle_suspend)
+        if will_suspend
+        else None,
+        expires_at=timestamp(member.expiry) if member.expiry < math.inf else None,
+        memory_lost=kernel.memory_lost,
+        size=dataclasses.asdict(kernel.template.size),
+        policy=msgspec.structs.asdict(record.policy),
+        usage=models.Usage(
+            round(record.cpu_seconds + vmm.cpu_seconds, 2), vmm.memory_bytes, member.stored_bytes
+        ),
+        latency=member.latency,
+    )
+    name, last_activity = kernelspec.name_for(record.image), timestamp(life.activity.last_seen)
+    return models.KernelModel(record.id, name, last_activity, kernel.execution_state, connections, details)
+
+
+def checkpoint_model(name: str, checkpoint: Checkpoint) -> models.CheckpointModel:
+    return models.CheckpointModel(name, timestamp(checkpoint.created), checkpoint.stored_bytes)

@@ -1,0 +1,1 @@
+"""warmcell for models: as tools, over MCP, and inside Vanna."""

@@ -1,0 +1,69 @@
+"""Takes clients' messages into a kernel. Each runs exactly once, or is refused with an error reply."""
+
+import dataclasses
+
+import msgspec
+
+from warmcell.errors import InvalidInput, LimitExceeded, WarmcellError
+from warmcell.kernel.activity import POLLS
+from warmcell.kernel.clients import Client
+from warmcell.kernel.kernel import RESTART_GRACE, Kernel
+from warmcell.kernel.lifecycle import State
+from warmcell.message import Message
+from warmcell_guest import wire
+from warmcell_guest.wire import Lane
+
+MEMORY_LOST = (
+    "This kernel's memory was lost, because its gateway ended without suspending it. "
+    "Its variables are gone; the files in /workspace are as they were last written to disk.\n"
+)
+
+
+class _Options(msgspec.Struct):
+    restart: bool = False
+    silent: bool = False
+
+
+async def send(kernel: Kernel, client: Client, message: Message) -> None:
+    """Waits while the guest or the client is behind, and does not fail."""
+    message = dataclasses.replace(message, route=[client.id, *message.route])
+    await client.room()
+    try:
+        if message.type == "shutdown_request":
+            restart = message.read(_Options).restart
+            kernel.say(*kernel.life.voice.acknowledge_shutdown(message, restart))
+            await kernel.halt(RESTART_GRACE if restart else 0)
+        else:
+            await _forward(kernel, message)
+    except WarmcellError as error:
+        kernel.say(*kernel.life.voice.refuse(message, error))
+
+
+async def _forward(kernel: Kernel, message: Message) -> None:
+    parts = message.to_parts()
+    if message.lane is Lane.IOPUB:
+        raise InvalidInput("clients cannot publish on iopub")
+    if not wire.fits(message.lane, parts):
+        limit = wire.MAX_MESSAGE[message.lane] // wire.MIB
+        raise LimitExceeded(f"a message may hold {limit} MiB and {wire.MAX_PARTS} buffers; send less at once")
+    link = kernel.life.link
+    if not link.has_room(message.lane):
+        await kernel.resume()
+        await link.changes.until(lambda: link.has_room(message.lane) or link.fault)
+    async with kernel.held() as wake:
+        if message.type in POLLS and _answers_poll(kernel, message):
+            kernel.say(*kernel.life.voice.answer_poll(message, kernel.life.activity))
+            return
+        await wake()
+        life = kernel.life
+        life.activity.sending(message)
+        life.link.send(message.lane, parts)
+        if kernel.memory_lost and message.type == "execute_request" and not message.read(_Options).silent:
+            kernel.memory_lost = False
+            kernel.say(life.voice.publish("stream", {"name": "stderr", "text": MEMORY_LOST}, message.header))
+
+
+def _answers_poll(kernel: Kernel, poll: Message) -> bool:
+    """Clients also use a poll to wait for earlier requests, so it must not overtake any."""
+    is_same_as_guests = poll.type == "kernel_info_request" and not kernel.life.activity.pending
+    return kernel.state is State.SUSPENDED or is_same_as_guests

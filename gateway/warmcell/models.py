@@ -1,0 +1,131 @@
+"""What the gateway's routes take and give. The SDK reads the same shapes."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
+Label = Annotated[str, msgspec.Meta(max_length=4096)]
+Env = dict[
+    Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
+]
+
+NDJSON = "application/x-ndjson"
+MAX_ENV = 128 * 1024
+
+
+class Problem(msgspec.Struct):
+    reason: str
+    message: str
+
+
+class Wishes(msgspec.Struct, kw_only=True):
+    """A kernel's own policy, within the gateway's. In seconds, where 0 is never."""
+
+    idle_suspend: Seconds | None = None
+    suspended_ttl: Seconds | None = None
+    max_lifetime: Seconds | None = None
+
+
+class NewKernel(Wishes):
+    name: str | None = None
+    env: Env | None = None
+
+    def __post_init__(self) -> None:
+        if len(msgspec.json.encode(self.env)) > MAX_ENV:
+            raise ValueError(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")
+
+
+class NewFork(Wishes, forbid_unknown_fields=True):
+    keep_random_state: bool = False
+
+
+class Cell(msgspec.Struct, forbid_unknown_fields=True):
+    code: str
+    timeout: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] | None = None
+    store_history: bool = True  # whether it counts as a cell
+
+
+class Usage(msgspec.Struct):
+    cpu_seconds: float
+    memory_bytes: int
+    disk_bytes: int
+
+
+class Details(msgspec.Struct):
+    state: Literal["starting", "running", "suspended", "dead"]
+    backend: str
+    accelerator: str
+    transport: str
+    image: str
+    owner: str
+    suspended_bytes: int
+    created_at: str
+    suspends_at: str | None
+    expires_at: str | None
+    memory_lost: bool
+    size: dict[str, int]
+    policy: dict[str, float]
+    usage: Usage
+    latency: dict[str, float]
+
+
+class KernelModel(msgspec.Struct):
+    id: str
+    name: str
+    last_activity: str
+    execution_state: str
+    connections: int
+    warmcell: Details
+
+
+class NewCheckpoint(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+
+
+class CheckpointModel(msgspec.Struct):
+    name: str
+    created_at: str
+    stored_bytes: int
+
+
+class NewToken(msgspec.Struct, forbid_unknown_fields=True):
+    expires: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 3600
+
+
+class TokenModel(msgspec.Struct):
+    id: str
+    token: str
+    expires_at: str
+
+
+class KernelChoice(msgspec.Struct):
+    id: str | None = None
+    name: str | None = None
+
+
+class SessionFields(msgspec.Struct):
+    path: Label | None = None
+    name: Label | None = None
+    type: Label | None = None
+    kernel: KernelChoice | None = None
+
+
+class SessionModel(msgspec.Struct, omit_defaults=True):
+    id: str
+    path: str
+    name: str
+    type: str
+    kernel: KernelModel
+    notebook: dict[str, str] | None = None
+
+
+class KernelspecModel(msgspec.Struct):
+    name: str
+    spec: dict[str, Any]
+    resources: dict[str, str]
+
+
+class KernelspecList(msgspec.Struct):
+    default: str
+    kernelspecs: dict[str, KernelspecModel]

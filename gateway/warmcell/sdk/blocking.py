@@ -1,0 +1,93 @@
+"""Sandbox: AsyncSandbox, waited for. It works from any thread, and inside a running event loop."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from warmcell import background
+from warmcell.execution import Execution
+from warmcell.sdk.files import AsyncFiles
+from warmcell.sdk.hops import Facade, blocking
+from warmcell.sdk.sandbox import AsyncSandbox
+
+
+class Files(Facade[AsyncFiles]):
+    def __init__(self, inner: AsyncFiles) -> None:
+        self._inner = inner
+
+    write = blocking(AsyncFiles.write)
+    read = blocking(AsyncFiles.read)
+    stream = blocking(AsyncFiles.stream)
+    list = blocking(AsyncFiles.list)
+    remove = blocking(AsyncFiles.remove)
+    upload = blocking(AsyncFiles.upload)
+    download = blocking(AsyncFiles.download)
+
+
+class Sandbox(Facade[AsyncSandbox]):
+    """A kernel in a VM of its own, which starts at once. The arguments are AsyncSandbox's."""
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+        env: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> None:
+        self._inner = background.wait(AsyncSandbox(url=url, token=token, env=env, **settings).__aenter__())
+
+    @classmethod
+    def connect(cls, kernel_id: str, *, url: str | None = None, token: str | None = None) -> Self:
+        """A kernel that exists. Leaving a `with` block lets go of it, and only `close` stops it."""
+        return cls._around(background.wait(AsyncSandbox.connect(kernel_id, url=url, token=token)))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        background.wait(self._inner.__aexit__())
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def state(self) -> str:
+        """starting, running, suspended or dead."""
+        return self._inner.state
+
+    @property
+    def files(self) -> Files:
+        return Files(self._inner.files)
+
+    def fork(self, *, keep_random_state: bool = False) -> Self:
+        """A new sandbox with a copy of this one's memory and files."""
+        return self._around(background.wait(self._inner.fork(keep_random_state=keep_random_state)))
+
+    info = blocking(AsyncSandbox.info)
+    run = blocking(AsyncSandbox.run)
+    shell = blocking(AsyncSandbox.shell)
+    put_dataframe = blocking(AsyncSandbox.put_dataframe)
+    get_dataframe = blocking(AsyncSandbox.get_dataframe)
+    checkpoint = blocking(AsyncSandbox.checkpoint)
+    checkpoints = blocking(AsyncSandbox.checkpoints)
+    rollback = blocking(AsyncSandbox.rollback)
+    delete_checkpoint = blocking(AsyncSandbox.delete_checkpoint)
+    suspend = blocking(AsyncSandbox.suspend)
+    resume = blocking(AsyncSandbox.resume)
+    interrupt = blocking(AsyncSandbox.interrupt)
+    restart = blocking(AsyncSandbox.restart)
+    close = blocking(AsyncSandbox.close)
+    detach = blocking(AsyncSandbox.detach)
+
+    @classmethod
+    def _around(cls, inner: AsyncSandbox) -> Self:
+        box = cls.__new__(cls)
+        box._inner = inner
+        return box
+
+
+def run(code: str, timeout: float | None = None, **options: Any) -> Execution:
+    """Run `code` in a new VM, which is then removed. The options are Sandbox's."""
+    with Sandbox(**options) as box:
+        return box.run(code, timeout)

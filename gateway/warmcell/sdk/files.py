@@ -1,0 +1,136 @@
+"""`box.files`: the kernel's /workspace. Data is streamed, and a file appears whole or not at all."""
+
+import contextlib
+import io
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path, PurePath
+from typing import BinaryIO
+
+from warmcell import workspace
+from warmcell.errors import HostError, InvalidInput, LimitExceeded
+from warmcell.sdk.handle import Handle
+from warmcell.sdk.hops import on_background
+from warmcell.workspace import Entry
+
+MAX_DOWNLOADED_FILES = 100_000
+
+LocalPath = str | os.PathLike[str]
+Entries = list[Entry]
+
+
+class AsyncFiles:
+    def __init__(self, handle: Callable[[], Awaitable[Handle]]) -> None:
+        self._handle = handle
+
+    @on_background
+    async def write(self, path: str, data: bytes | str | BinaryIO) -> None:
+        """Text is written as UTF-8. Folders on the way are made."""
+        try:
+            content = data.encode() if isinstance(data, str) else data
+            source = cast(BinaryIO, content if hasattr(content, "read") else io.BytesIO(content))
+        except (TypeError, UnicodeEncodeError) as error:
+            raise InvalidInput(
+                f"a file's data must be bytes, Unicode text or a binary file: {error}"
+            ) from None
+        await (await self._handle()).write_file(workspace.relative(path), workspace.chunks(source))
+
+    @on_background
+    async def read(self, path: str, *, limit: int | None = None) -> bytes:
+        """A file of more than `limit` bytes is refused."""
+        await self.stream(path, content := io.BytesIO(), limit=limit)
+        return content.getvalue()
+
+    @on_background
+    async def stream(self, path: str, target: BinaryIO, *, limit: int | None = None) -> int:
+        """Like `read`, into an open file. Returns the size."""
+        size = 0
+
+        def write(data: bytes) -> None:
+            nonlocal size
+            size += len(data)
+            if limit is not None and size > limit:
+                raise LimitExceeded(f"{path!r} is over {limit} bytes; read a part of it in the kernel")
+            target.write(data)
+
+        if await (await self._handle()).fetch(path, write) is not None:
+            raise InvalidInput(f"{path!r} is a folder; use `list` or `download`")
+        return size
+
+    @on_background
+    async def list(self, path: str = "") -> Entries:
+        """A folder's entries, by name."""
+        if (entries := await (await self._handle()).fetch(path, None)) is None:
+            raise InvalidInput(f"{path!r} is a file; use `read`")
+        return entries
+
+    @on_background
+    async def remove(self, path: str) -> None:
+        """A file, or a folder with all that is in it."""
+        await (await self._handle()).remove_file(workspace.relative(path))
+
+    @on_background
+    async def upload(self, source: LocalPath, path: str | None = None) -> None:
+        """Copy in a file, or a folder without its links. By default it keeps its name."""
+        root = Path(os.path.abspath(source))
+        with _on_the_host(f"read {source}"):
+            beneath = sorted(file for file in root.rglob("*") if file.is_file() and not file.is_symlink())
+            for file in beneath if root.is_dir() else [root]:
+                parts = (root.name if path is None else path or ".", *file.relative_to(root).parts)
+                with file.open("rb") as content:
+                    await self.write("/".join(parts), content)
+
+    @on_background
+    async def download(self, path: str, target: LocalPath = ".") -> Path:
+        """Copy out a file, or a folder's plain files, and return where to.
+
+        It goes into `target` if that is a folder, and otherwise becomes `target`. Nothing is written
+        outside it, or through a link in it.
+        """
+        handle, path, local = await self._handle(), workspace.relative(path, root=True), Path(target)
+        with _on_the_host(f"write {target}"):
+            if path and (local.is_dir() or os.fspath(target).endswith(("/", os.sep))):
+                local = _child(local, path.rpartition("/")[2])
+            queue = [(path, local)]
+            for there, here in queue:
+                for entry in await _fetch(handle, there, here):
+                    if entry.type in ("file", "folder"):
+                        queue.append((f"{there or '.'}/{entry.name}", _child(here, entry.name)))
+                if len(queue) > MAX_DOWNLOADED_FILES:
+                    raise LimitExceeded(f"{path!r} has over {MAX_DOWNLOADED_FILES} files; archive it first")
+        return local
+
+
+async def _fetch(handle: Handle, path: str, local: Path) -> Entries:
+    """Write a file; or make a folder, and return its entries."""
+    home = next(folder for folder in local.absolute().parents if folder.is_dir())
+    partial = (local if local.is_dir() else home) / f".warmcell-{secrets.token_hex(6)}"
+    try:
+        with partial.open("xb") as file:
+            entries = await handle.fetch(path, file.write)
+        (local if entries is not None else local.parent).mkdir(parents=True, exist_ok=True)
+        if entries is None:
+            partial.replace(local)
+        return entries or []
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _child(folder: Path, name: str) -> Path:
+    """`name` comes from the guest."""
+    if name in ("", ".", "..") or "\0" in name or PurePath(name).name != name:
+        raise InvalidInput(f"the name {name[:100]!r} cannot be used on this host; rename it in the kernel")
+    if (folder / name).is_symlink():
+        raise InvalidInput(
+            f"{folder / name} is a link, and nothing is written through one; choose another target"
+        )
+    return folder / name
+
+
+@contextlib.contextmanager
+def _on_the_host(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(f"cannot {action}: {error.strerror or error}") from error

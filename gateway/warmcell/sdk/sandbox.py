@@ -1,0 +1,325 @@
+"""AsyncSandbox, which is also what a Sandbox runs."""
+
+import asyncio
+import atexit
+import contextlib
+import copy
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+
+from warmcell import background, waiting
+from warmcell.errors import HostError, InvalidInput, KernelDead, NotFound, WarmcellError
+from warmcell.execution import Error, Event, Execution, Result, Status
+from warmcell.models import Cell, CheckpointModel, KernelModel, NewFork, NewKernel, Wishes
+from warmcell.sdk.files import AsyncFiles
+from warmcell.sdk.handle import Handle
+from warmcell.sdk.hops import on_background
+from warmcell.settings import Settings
+from warmcell_guest import frames, media
+
+if TYPE_CHECKING:
+    import pandas
+
+T = TypeVar("T")
+
+OnText = Callable[[str], object] | None
+
+_EXIT_PATIENCE = 30.0
+_unclosed: dict[Handle, int] = {}  # kernels that a process, by its id, has made on gateways
+
+
+class CommandResult(msgspec.Struct):
+    exit_code: int | None  # None if the command did not end by itself; then `error` says why
+    stdout: str
+    stderr: str
+    status: Status
+    error: Error | None
+    files: list[str]
+    truncated: bool
+
+
+class AsyncSandbox:
+    """A kernel in a VM of its own. It starts at `async with`, when awaited, or at its first use.
+
+    With `url` it is on that gateway. `env` reaches only this kernel, and is in no template. The other
+    arguments are settings, such as `image`, `memory_mib` or `idle_suspend`; with a gateway, the size and
+    the backend are the gateway's.
+    """
+
+    def __init__(
+        self,
+        *,
+        url: str | None = None,
+        token: str | None = None,
+        env: Mapping[str, str] | None = None,
+        **settings: object,
+    ) -> None:
+        self.files = AsyncFiles(self._started)
+        self._settings = Settings.load({"url": url, "token": token, **settings}, "the Sandbox's arguments")
+        given = {name: getattr(self._settings, name) for name, value in settings.items() if value is not None}
+        policy = {name: given.pop(name, None) for name in Wishes.__struct_fields__}
+        if self._settings.url and (local := ", ".join(sorted(set(given) - {"image"}))):
+            raise InvalidInput(f"{local} cannot be set on a gateway; its operator chooses that")
+        self._image = given.get("image") or (
+            None if self._settings.image == "default" else self._settings.image
+        )
+        self._wanted = _checked(NewKernel, env=dict(env or {}), **policy)
+        self._handle: Handle | None = None
+        self._starting = asyncio.Lock()
+        self._is_ours = True
+        self._closed = False
+
+    @classmethod
+    @on_background
+    async def connect(cls, kernel_id: str, *, url: str | None = None, token: str | None = None) -> Self:
+        """A kernel that exists. Leaving a `with` block lets go of it, and only `close` stops it."""
+        box = cls(url=url, token=token)
+        if box._settings.url:
+            from warmcell.sdk import remote
+
+            box._handle = await remote.connect(box._settings.url, box._settings.token, kernel_id)
+        else:
+            from warmcell.sdk import embedded
+
+            box._handle = embedded.connect(kernel_id)
+        box._is_ours = False
+        return box
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        await background.call(self._started())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await waiting.uninterrupted(self.close() if self._is_ours else self.detach())
+
+    @property
+    def id(self) -> str:
+        if not self._handle:
+            raise InvalidInput("the sandbox has not started; await it, or use `async with`")
+        return self._handle.id
+
+    @property
+    def state(self) -> str:
+        """starting, running, suspended or dead. This blocks while it asks a gateway; `info` does not."""
+        with contextlib.suppress(NotFound, KernelDead):
+            return background.wait(self.info()).warmcell.state if self._handle or self._closed else "starting"
+        return "dead"
+
+    @on_background
+    async def info(self) -> KernelModel:
+        """Its backend, usage and expiry. Asking does not wake it."""
+        return await (await self._started()).describe()
+
+    @on_background
+    async def run(
+        self,
+        code: str,
+        timeout: float | None = None,
+        *,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+        on_result: Callable[[Result], object] | None = None,
+        on_error: Callable[[Error], object] | None = None,
+    ) -> Execution:
+        """Run a cell, after any that are waiting. An error in it comes back in the Execution.
+
+        A timeout, or cancelling this call, interrupts the cell and keeps the variables; one that will not
+        stop costs a restart. Callbacks run in the caller's thread as output comes, and hold up the cell.
+        """
+        cell = _checked(Cell, code=code, timeout=timeout)
+        return await self._execute(cell, stdout=on_stdout, stderr=on_stderr, result=on_result, error=on_error)
+
+    @on_background
+    async def shell(
+        self,
+        command: str,
+        timeout: float | None = None,
+        *,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> CommandResult:
+        """Run a command with bash, in /workspace. It queues with cells."""
+        ran = await self._execute(_service("shell", timeout, command), stdout=on_stdout, stderr=on_stderr)
+        codes = [result.data.get(media.EXIT_CODE) for result in ran.results]
+        code = next((code for code in codes if isinstance(code, int)), None)
+        status = "error" if code and ran.status == "ok" else ran.status
+        return CommandResult(code, ran.stdout, ran.stderr, status, ran.error, ran.files, ran.truncated)
+
+    @on_background
+    async def put_dataframe(self, name: str, frame: "pandas.DataFrame") -> None:
+        """Set a variable in the kernel. The frame travels as Arrow."""
+        if not name.isidentifier():
+            raise InvalidInput(f"{name!r} cannot name a variable")
+        data = await _converted(frames.to_arrow, frame)
+        async with self._spare_name() as file:
+            await self.files.write(file, data)
+            await self._serve("load_frame", name, file)
+
+    @on_background
+    async def get_dataframe(self, expression: str) -> "pandas.DataFrame":
+        """The value of a variable or an expression in the kernel. The frame travels as Arrow."""
+        async with self._spare_name() as file:
+            await self._serve("dump_frame", expression, file)
+            return await _converted(frames.from_arrow, await self.files.read(file))
+
+    @on_background
+    async def fork(self, *, keep_random_state: bool = False) -> Self:
+        """A new sandbox with a copy of this one's memory and files."""
+        parent, child = await self._started(), copy.copy(self)
+        child.files, child._starting = AsyncFiles(child._started), asyncio.Lock()
+        child._is_ours, child._handle = True, None
+        await child._adopt(parent.fork(NewFork(keep_random_state=keep_random_state)))
+        return child
+
+    @on_background
+    async def checkpoint(self, name: str) -> CheckpointModel:
+        """Save memory and files under a name, in the place of any checkpoint that has it."""
+        return await (await self._started()).checkpoint(name)
+
+    @on_background
+    async def checkpoints(self) -> list[CheckpointModel]:
+        return await (await self._started()).checkpoints()
+
+    @on_background
+    async def rollback(self, name: str) -> None:
+        """Put memory and files back as they were at a checkpoint, which stays."""
+        await (await self._started()).roll_back(name)
+
+    @on_background
+    async def delete_checkpoint(self, name: str) -> None:
+        await (await self._started()).delete_checkpoint(name)
+
+    @on_background
+    async def suspend(self) -> None:
+        """Go to disk now. The next call resumes it."""
+        await (await self._started()).act("suspend")
+
+    @on_background
+    async def resume(self) -> None:
+        await (await self._started()).act("resume")
+
+    @on_background
+    async def interrupt(self) -> None:
+        await (await self._started()).act("interrupt")
+
+    @on_background
+    async def restart(self) -> None:
+        """Clear the variables, and keep the files."""
+        await (await self._started()).act("restart")
+
+    @on_background
+    async def close(self) -> None:
+        """Stop the kernel, and remove its files. Idempotent."""
+        async with self._starting:
+            if self._handle and not self._closed:
+                with contextlib.suppress(NotFound):
+                    await self._handle.stop()
+            await self.detach()
+
+    @on_background
+    async def detach(self) -> None:
+        """Let go of the kernel, and leave it for `connect`."""
+        self._closed = True
+        if self._handle:
+            _unclosed.pop(self._handle, None)
+            await self._handle.let_go()
+
+    async def _started(self) -> Handle:
+        async with self._starting:
+            if self._closed:
+                raise KernelDead("the sandbox has been closed")
+            if not self._handle:
+                await self._adopt(_create(self._settings, self._image, self._wanted))
+        assert self._handle is not None
+        return self._handle
+
+    async def _adopt(self, arriving: Coroutine[Any, Any, Handle]) -> None:
+        """If we are cancelled meanwhile, the kernel comes all the same, and has to be stopped."""
+
+        async def arrive() -> None:
+            self._handle = await arriving
+            if self._settings.url:
+                _unclosed[self._handle] = os.getpid()
+
+        try:
+            await waiting.uninterrupted(arrive())
+        except asyncio.CancelledError:
+            waiting.spawn(self.close())
+            raise
+
+    async def _execute(self, cell: Cell, **callbacks: Callable[[Any], object] | None) -> Execution:
+        async def listener(event: Event) -> None:
+            if callback := callbacks.get(event["type"]):
+                shape = {"result": Result, "error": Error}.get(event["type"])
+                value = msgspec.convert(event, shape) if shape else event["text"]
+                await background.in_caller(lambda: callback(value))
+
+        return await (await self._started()).execute(cell, listener if any(callbacks.values()) else None)
+
+    async def _serve(self, name: str, *arguments: str) -> None:
+        if error := (await self._execute(_service(name, None, *arguments))).error:
+            raise InvalidInput(f"in the kernel, {error.name}: {error.value}")
+
+    @contextlib.asynccontextmanager
+    async def _spare_name(self) -> AsyncIterator[str]:
+        name = f".warmcell-{secrets.token_hex(6)}.arrow"
+        try:
+            yield name
+        finally:
+            with contextlib.suppress(WarmcellError):
+                await self.files.remove(name)
+
+
+async def _create(settings: Settings, image: str | None, wanted: NewKernel) -> Handle:
+    if settings.url:
+        from warmcell.sdk import remote
+
+        return await remote.create(settings.url, settings.token, image, wanted)
+    if sys.platform != "linux":
+        raise HostError("VMs need Linux; from here, give the `url` and `token` of a gateway")
+    from warmcell.sdk import embedded
+
+    return await embedded.create(settings, wanted)
+
+
+def _service(name: str, timeout: float | None, *arguments: str) -> Cell:
+    code = f"__import__('warmcell_guest.services').services.{name}(*{tuple(map(str, arguments))!r})"
+    return _checked(Cell, code=code, timeout=timeout, store_history=False)
+
+
+def _checked(shape: type[T], **fields: object) -> T:
+    """As a gateway would check it, so that a mistake is the same error either way."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(fields), type=shape)
+    except (msgspec.ValidationError, TypeError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"an argument is wrong: {error}") from None
+
+
+async def _converted(convert: Callable[[Any], T], value: object) -> T:
+    try:
+        return await asyncio.to_thread(convert, value)
+    except ImportError as error:
+        raise HostError(f"{error}; run: pip install 'warmcell[dataframes]'") from error
+    except Exception as error:  # pyarrow's and pandas's are of many kinds
+        raise InvalidInput(f"this DataFrame cannot travel as Arrow: {error}") from error
+
+
+@atexit.register
+def _suspend_unclosed() -> None:
+    """Embedded kernels end with us. Those on a gateway are left with no VM, for `connect` to find."""
+
+    async def suspend(handles: list[Handle]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_PATIENCE):
+                await asyncio.gather(*(handle.act("suspend") for handle in handles), return_exceptions=True)
+
+    if ours := [handle for handle, pid in list(_unclosed.items()) if pid == os.getpid()]:
+        background.wait(suspend(ours))

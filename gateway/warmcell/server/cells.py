@@ -1,0 +1,56 @@
+"""/api/kernels/{id}/execute"""
+
+import asyncio
+import contextlib
+import functools
+
+import msgspec
+from tornado.iostream import StreamClosedError
+
+from warmcell import models
+from warmcell.errors import WarmcellError
+from warmcell.execution import Event, Execution
+from warmcell.kernel.execute import execute
+from warmcell.models import NDJSON
+from warmcell.server.base import Handler
+from warmcell.server.operations import Access, operation
+
+
+class Execute(Handler):
+    """A caller that hangs up cancels its cell."""
+
+    _task: asyncio.Task[None] | None = None
+    _streaming = False
+
+    @operation("Run a cell", Access.KERNEL, Execution, NDJSON, action="execute", takes=models.Cell)
+    async def post(self, id: str) -> None:
+        self._task = asyncio.create_task(self._run(self.body(models.Cell)))
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._task
+
+    def on_connection_close(self) -> None:
+        super().on_connection_close()
+        if self._task:
+            self._task.cancel()
+
+    async def _run(self, cell: models.Cell) -> None:
+        run = functools.partial(execute, self.member.kernel, **msgspec.structs.asdict(cell))
+        if NDJSON not in self.request.headers.get("Accept", ""):
+            self.reply(await run())
+            return
+        self.set_header("Content-Type", NDJSON)
+        self.set_header("X-Accel-Buffering", "no")  # or nginx would hold the events back
+        try:
+            execution = await run(listener=self._emit)
+        except WarmcellError as error:
+            if not self._streaming:
+                raise
+            await self._emit({"type": "problem", "status": error.status, "message": str(error)})
+        else:
+            await self._emit({"type": "execution", **msgspec.structs.asdict(execution)})
+
+    async def _emit(self, event: Event) -> None:
+        self._streaming = True
+        self.write(msgspec.json.encode(event) + b"\n")
+        with contextlib.suppress(StreamClosedError):
+            await self.flush()

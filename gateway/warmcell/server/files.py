@@ -1,0 +1,85 @@
+"""/api/kernels/{id}/files/{path}: bytes, streamed both ways at the pace of the slower side."""
+
+from tornado.iostream import StreamClosedError
+
+from warmcell import waiting
+from warmcell.errors import WarmcellError
+from warmcell.kernel import files
+from warmcell.server.base import Handler
+from warmcell.server.operations import Access, operation
+from warmcell.workspace import Entry
+from warmcell_guest.wire import MIB
+
+BYTES = "application/octet-stream"
+
+
+class Files(Handler):
+    _upload: files.Upload | None = None
+    _failure: WarmcellError | None = None
+
+    @property
+    def max_body(self) -> int:
+        return self.member.kernel.template.size.disk_mib * MIB
+
+    @operation("Read a file, or list a folder", Access.KERNEL, BYTES, list[Entry], action="read file")
+    async def get(self, id: str, path: str) -> None:
+        download = files.Download(self.member.kernel, path)
+        try:
+            if (size := await download.open()) is None:
+                self.reply(await files.entries(self.member.kernel, path))
+                return
+            # Whatever the guest has named it, a browser must not show it as our page.
+            self.set_header("Content-Type", BYTES)
+            self.set_header("Content-Disposition", "attachment")
+            self.set_header("Content-Length", size)
+            await self._stream(download)
+        finally:
+            await download.close()
+
+    @operation(
+        "Write a file, whole or not at all", Access.KERNEL, status=204, action="write file", takes=BYTES
+    )
+    async def put(self, id: str, path: str) -> None:
+        if self._failure:
+            raise self._failure
+        if self._upload:
+            await self._upload.publish()
+            self.reply()
+
+    @operation("Remove a file, or a folder and all in it", Access.KERNEL, status=204, action="remove file")
+    async def delete(self, id: str, path: str) -> None:
+        await files.remove(self.member.kernel, path)
+        self.reply()
+
+    async def begin(self) -> None:
+        if self.request.method == "PUT":
+            self._upload = upload = files.Upload(self.member.kernel, self.path_kwargs["path"])
+            await upload.open()
+
+    async def data_received(self, chunk: bytes) -> None:
+        """After a failure the rest is read and dropped, since few clients listen while they send."""
+        try:
+            if self._upload:
+                await self._upload.write(chunk)
+        except WarmcellError as error:
+            self._failure = error
+            self._close_upload()
+
+    def depart(self) -> None:
+        super().depart()
+        self._close_upload()
+
+    async def _stream(self, download: files.Download) -> None:
+        try:
+            async for data in download.chunks():
+                self.write(data)
+                await self.flush()
+        except (WarmcellError, StreamClosedError):
+            self.cut_off()  # too late for a status; the client finds the body short
+            self.depart()
+            self.detach()
+
+    def _close_upload(self) -> None:
+        if upload := self._upload:
+            self._upload = None
+            waiting.spawn(upload.close())

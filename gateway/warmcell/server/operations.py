@@ -1,0 +1,49 @@
+"""What each route's methods declare about themselves: who may call, and what goes in and comes out."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Access(enum.IntEnum):
+    """Each includes those after it."""
+
+    ANYONE = 0
+    KERNEL = 1  # a token that was minted for one kernel
+    OWNER = 2
+    ADMIN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    """In `takes` and `gives`, a type is JSON of that shape and a string is a media type."""
+
+    summary: str
+    access: Access
+    action: str = ""  # its name in the audit log; what only looks at a model has none
+    takes: object = None
+    gives: tuple[object, ...] = ()
+    status: int = 200
+
+
+def operation(
+    summary: str, access: Access, *gives: object, status: int = 200, action: str = "", takes: object = None
+) -> Callable[[Method], Method]:
+    def declare(method: Method) -> Method:
+        vars(method)["operation"] = Operation(summary, access, action, takes, gives, status)
+        return method
+
+    return declare
+
+
+def operations_of(handler: type) -> dict[str, Operation]:
+    """By HTTP method. One that declares nothing is not served."""
+    methods = {
+        name: getattr(handler, name.lower(), None) for name in ("GET", "POST", "PUT", "PATCH", "DELETE")
+    }
+    return {
+        name: vars(method)["operation"] for name, method in methods.items() if hasattr(method, "operation")
+    }

@@ -1,0 +1,42 @@
+"""Names in a kernel's /workspace, and data on its way there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import BinaryIO, Literal
+
+import msgspec
+
+from warmcell.errors import InvalidInput
+from warmcell_guest.wire import FILE_CHUNK
+
+MAX_PATH = 4000
+
+Sink = Callable[[bytes], object]
+
+
+class Entry(msgspec.Struct, frozen=True):
+    name: str
+    type: Literal["file", "folder", "link", "other"]
+    size: int
+    modified: float  # a Unix time
+
+
+def relative(path: str, *, root: bool = False) -> str:
+    """`path` from /workspace, in its shortest form. With `root` it may be /workspace itself, which is ""."""
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    is_outside = path.startswith("/") and parts[:1] != ["workspace"]
+    if is_outside or ".." in parts:
+        raise InvalidInput(f"{path[:200]!r} is not in /workspace; give a path beneath it, with no '..'")
+    encoded = path.encode(errors="replace")
+    if encoded.decode() != path or b"\0" in encoded or len(encoded) > MAX_PATH:
+        raise InvalidInput(f"a path must be Unicode text with no NUL, of at most {MAX_PATH} bytes")
+    if not (shortest := "/".join(parts[path.startswith("/") :])) and not root:
+        raise InvalidInput("give the name of a file in /workspace")
+    return shortest
+
+
+async def chunks(source: BinaryIO) -> AsyncIterator[bytes]:
+    while data := await asyncio.to_thread(source.read, FILE_CHUNK):
+        if isinstance(data, str):
+            raise InvalidInput("a file to be copied must be opened in binary mode")
+        yield data

@@ -1,0 +1,97 @@
+"""Random steps, several at once, against a model of the lifecycle.
+
+A cell adds its number to a log on disk and to a list in memory. In the model a kernel's log only grows, by
+each cell once; its list is the log since its last restart; and a fork starts with a log that its parent had.
+"""
+
+import asyncio
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from helpers import create, run, until, value, vmms
+from warmcell.errors import KernelDead, Unavailable
+from warmcell.kernel.execute import execute
+from warmcell.kernel.lifecycle import State
+from warmcell.models import NewFork
+
+MAX_RUNNING = 3
+CELL = "with open('log', 'a') as log: log.write('{0} ')\nglobals().setdefault('held', []).append({0})"
+LOOK = "list(map(int, open('log').read().split())), globals().get('held', [])"
+STEPS = ["execute"] * 5 + ["suspend", "suspend", "fork", "fork", "interrupt", "restart", "stop"]
+
+
+@dataclasses.dataclass
+class Model:
+    log: list
+    held: list
+    sent: dict = dataclasses.field(default_factory=dict)  # in this round: whether each cell said that it ran
+    steps: set = dataclasses.field(default_factory=set)
+
+    def check(self, log, held):
+        added = log[len(self.log) :]
+        assert log[: len(self.log)] == self.log
+        assert len(set(added)) == len(added)
+        assert {number for number, ran in self.sent.items() if ran} <= set(added) <= set(self.sent)
+        if not self.steps & {"restart", "interrupt"}:
+            assert (held, all(self.sent.values())) == (self.held + added, True)
+        if "restart" in self.steps:
+            assert set(held) <= set(added)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_the_fleet_agrees_with_the_model(open_fleet, seed):
+    choose, numbers, models, forks = random.Random(seed), itertools.count(), {}, {}
+
+    async def take(step, member, delay):
+        await asyncio.sleep(delay)
+        model, kernel = models[member], member.kernel
+        model.steps.add(step)
+        try:
+            if step == "execute":
+                number = next(numbers)
+                model.sent[number] = (await execute(kernel, CELL.format(number))).status == "ok"
+            elif step == "fork":
+                forks[await fleet.fork(member, NewFork())] = member
+            elif step == "stop":
+                await fleet.delete(member)
+            else:
+                await {"suspend": kernel.suspend, "interrupt": kernel.signal, "restart": kernel.restart}[
+                    step
+                ]()
+        except KernelDead:
+            assert kernel.stopped
+        except Unavailable:
+            model.steps.discard(step)
+        assert len(fleet.room.occupants) <= MAX_RUNNING
+
+    async with open_fleet(max_running=MAX_RUNNING) as fleet:
+        for _ in range(4):
+            while len(fleet.members) < 2:
+                await run((member := await create(fleet)).kernel, "open('log', 'w').close()")
+                models[member] = Model([], [])
+            subjects = choose.sample(list(models), 2)
+            script = [
+                (choose.choice(STEPS), choose.choice(subjects), choose.choice([0, 0.02, 0.2]))
+                for _ in range(7)
+            ]
+            await asyncio.gather(*itertools.starmap(take, script))
+
+            found = {member: await value(member.kernel, LOOK) for member in list(fleet.members.values())}
+            assert set(found) == {
+                *forks,
+                *(member for member in models if "stop" not in models[member].steps),
+            }
+            for member, (log, held) in found.items():
+                if parent := forks.pop(member, None):
+                    assert log[: len(models[parent].log)] == models[parent].log
+                    assert parent not in found or found[parent][0][: len(log)] == log
+                else:
+                    models[member].check(log, held)
+            models = {member: Model(*state) for member, state in found.items()}
+            await until(
+                lambda: len(vmms()) == sum(m.kernel.state is State.RUNNING for m in fleet.members.values())
+            )
+            assert {path.name for path in fleet._store.folder.glob("kernels/*")} == set(fleet.members)

@@ -1,0 +1,123 @@
+"""Every route, against every kind of caller."""
+
+import pytest
+from websockets.exceptions import InvalidStatus
+
+from gateways import Server
+from warmcell.server.app import ROUTES
+from warmcell.server.operations import operations_of
+
+K, S = "/api/kernels/{id}", "/api/sessions/{session}"
+
+# The kernel and the session are ada's. `minted` has a token for that kernel, and `elsewhere` for another of
+# hers. A caller with no token, or with a wrong, expired or revoked one, gets 401 unless the route is public.
+CALLERS = ("ada", "bob", "admin", "minted", "elsewhere")
+TABLE = {
+    ("GET", "/healthz"): "public",
+    ("GET", "/api/openapi.json"): "public",
+    ("GET", "/metrics"): (403, 403, 200, 403, 403),
+    ("GET", "/api/kernelspecs"): (200, 200, 200, 200, 200),
+    ("GET", "/api/kernelspecs/{name}"): (200, 200, 200, 200, 200),
+    ("GET", "/kernelspecs/{name}/{filename}"): (200, 200, 200, 200, 200),
+    ("GET", "/api/kernels"): (200, 200, 200, 200, 200),
+    ("POST", "/api/kernels"): (201, 201, 201, 403, 403),
+    ("GET", K): (200, 404, 200, 200, 404),
+    ("DELETE", K): (204, 404, 204, 403, 404),
+    ("POST", f"{K}/interrupt"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/restart"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/suspend"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/resume"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/fork"): (201, 404, 201, 403, 404),
+    ("POST", f"{K}/execute"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/tokens"): (201, 404, 201, 403, 404),
+    ("GET", f"{K}/channels"): (101, 404, 101, 101, 404),
+    ("GET", f"{K}/checkpoints"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/checkpoints"): (201, 404, 201, 201, 404),
+    ("DELETE", f"{K}/checkpoints/{{name}}"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/checkpoints/{{name}}/rollback"): (200, 404, 200, 200, 404),
+    ("GET", f"{K}/files/{{path}}"): (200, 404, 200, 200, 404),
+    ("PUT", f"{K}/files/{{path}}"): (204, 404, 204, 204, 404),
+    ("DELETE", f"{K}/files/{{path}}"): (204, 404, 204, 204, 404),
+    ("GET", "/api/sessions"): (200, 200, 200, 200, 200),
+    ("POST", "/api/sessions"): (201, 404, 201, 403, 403),  # on that kernel
+    ("GET", S): (200, 404, 200, 404, 404),
+    ("PATCH", S): (200, 404, 200, 404, 404),
+    ("DELETE", S): (204, 404, 204, 404, 404),
+}
+
+
+def test_every_route_has_a_row():
+    assert set(TABLE) == {
+        (method, path) for path, handler in ROUTES.items() for method in operations_of(handler)
+    }
+
+
+@pytest.fixture(scope="module")
+def callers(gateway):
+    ada, revoked = gateway.owner("ada"), gateway.owner("ada", "--admin")
+    gateway.tokens("revoke", revoked.token.split("_")[1])
+    strangers = [
+        revoked,
+        gateway.owner("ada", "--expires", "0.001"),
+        Server(gateway.url, ada.token[:-1]),
+        Server(gateway.url, None),
+    ]
+    elsewhere = Server(gateway.url, ada.http.post(f"{ada.create()}/tokens").json()["token"])
+    return {
+        "ada": ada,
+        "bob": gateway.owner("bob"),
+        "admin": gateway.owner("root", "--admin"),
+        "elsewhere": elsewhere,
+    }, strangers
+
+
+def furnish(ada, path):
+    """A kernel with whatever the route speaks of, and the route's URL."""
+    session = ada.http.post("/api/sessions", json={"path": "Untitled.ipynb"}).json()
+    kernel = K.format(id=session["kernel"]["id"])
+    if "{path}" in path:
+        ada.http.put(f"{kernel}/files/f", content=b"x")
+    if "checkpoints/" in path:
+        ada.http.post(f"{kernel}/checkpoints", json={"name": "warmcell"})
+    names = {"name": "warmcell", "filename": "logo-32x32.png", "path": "f"}
+    return kernel, path.format(id=session["kernel"]["id"], session=session["id"], **names)
+
+
+def call(caller, method, url, kernel):
+    if url.endswith("/channels"):
+        try:
+            with caller.channels(kernel):
+                return 101, ""
+        except InvalidStatus as refusal:
+            return refusal.response.status_code, ""
+    bodies = {
+        "execute": {"code": "1"},
+        "checkpoints": {"name": "c"},
+        "sessions": {"path": "b", "kernel": {"id": kernel[13:]}},
+    }
+    answer = caller.http.request(method, url, json=bodies.get(url.rpartition("/")[2], {}))
+    return answer.status_code, answer.text
+
+
+@pytest.mark.parametrize(("method", "path"), TABLE)
+def test_who_may_call(gateway, callers, method, path):
+    known, strangers = callers
+    expected = TABLE[method, path]
+    before = {kernel["id"] for kernel in gateway.http.get("/api/kernels").json()}
+    kernel, url = furnish(known["ada"], path)
+    for stranger in strangers:
+        assert call(stranger, method, url, kernel)[0] == (200 if expected == "public" else 401)
+    for name, status in zip(CALLERS, [200] * 5 if expected == "public" else expected, strict=True):
+        if method == "DELETE":
+            kernel, url = furnish(known["ada"], path)
+        caller = known.get(name) or Server(
+            gateway.url, known["ada"].http.post(f"{kernel}/tokens").json()["token"]
+        )
+        found, text = call(caller, method, url, kernel)
+        assert (name, found) == (name, status), text
+        if (method, path) in (("GET", "/api/kernels"), ("GET", "/api/sessions")):
+            sees = name in ("ada", "admin") or (name == "minted" and "kernels" in path)
+            assert (name, kernel[13:] in text) == (name, sees)
+    for kernel in gateway.http.get("/api/kernels").json():
+        if kernel["id"] not in before:
+            gateway.http.delete(K.format(**kernel))

@@ -1,0 +1,129 @@
+"""Browsers, TLS and proxies."""
+
+import contextlib
+import json
+import re
+import socket
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+import trustme
+from websockets.exceptions import InvalidStatus
+
+from gateways import Gateway, Server
+from helpers import ROOT, wait_for, warmcell
+
+APP = "https://app.example.com"
+
+
+def test_by_default_it_is_on_loopback_and_answers_no_other_name_or_site(gateway):
+    assert gateway.url.startswith("http://127.0.0.1:")
+    for headers, status in (
+        ({"Host": "rebound.example.com"}, 403),
+        ({"Host": "localhost:1"}, 200),
+        ({"Host": "[::1]:1"}, 200),
+        ({"Origin": APP}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Origin": gateway.url}, 200),
+    ):
+        answer = gateway.http.get("/api/kernels", headers=headers)
+        assert (headers, answer.status_code) == (headers, status)
+        assert "Access-Control-Allow-Origin" not in answer.headers
+    with (
+        gateway.kernel() as kernel,
+        pytest.raises(InvalidStatus, match="403"),
+        gateway.channels(kernel, origin=APP),
+    ):
+        pass
+
+
+def test_cors_for_a_site_that_is_allowed(template, tmp_path):
+    with (
+        Gateway(tmp_path, "--allowed-origins", f"{APP}/, http://b.test") as gateway,
+        gateway.kernel() as kernel,
+    ):
+        preflight = httpx.options(gateway.url + kernel, headers={"Origin": APP})
+        assert (preflight.status_code, preflight.headers["Access-Control-Allow-Methods"]) == (
+            204,
+            "GET, DELETE",
+        )
+        for path in (kernel, "/api/kernels/none"):
+            assert (
+                gateway.http.get(path, headers={"Origin": APP}).headers["Access-Control-Allow-Origin"] == APP
+            )
+        assert gateway.http.get(kernel, headers={"Origin": APP + ".evil.test"}).status_code == 403
+        with gateway.channels(kernel, origin=APP) as channels:
+            assert channels.printed(channels.execute("print(1)")) == "1\n"
+
+
+def test_tls(template, tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
+    trust = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    with (
+        Gateway(tmp_path, "--tls-cert", tmp_path / "both.pem", verify=trust) as gateway,
+        gateway.kernel() as kernel,
+    ):
+        with gateway.channels(kernel, ssl=trust) as channels:
+            assert channels.printed(channels.execute("print(1)")) == "1\n"
+        with pytest.raises(httpx.TransportError):
+            httpx.get(gateway.url.replace("https", "http") + "/healthz")
+        env = {"WARMCELL_URL": gateway.url, "WARMCELL_TOKEN": gateway.token}
+        assert "CERTIFICATE_VERIFY_FAILED" in warmcell("list", env=env).stderr
+        assert kernel[13:] in warmcell("list", env={**env, "SSL_CERT_FILE": str(tmp_path / "ca.pem")}).stdout
+    assert "must name a certificate" in warmcell("serve", "--tls-cert", tmp_path / "ca.pem").stderr
+
+
+@contextlib.contextmanager
+def nginx(folder, upstream):
+    """With the `location` from the manual."""
+    location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    paths = "".join(
+        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {paths}"
+        f"server {{ listen 127.0.0.1:{port}; {location.replace('http://127.0.0.1:8888', upstream)} }} }}"
+    )
+    program = Path(sys.prefix, "nginx/usr/sbin/nginx")
+    with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
+        try:
+            wait_for(lambda: (folder / "pid").exists() or process.poll())
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
+def test_a_base_path_behind_nginx(template, tmp_path):
+    with (
+        Gateway(tmp_path, "--base-path", "warmcell/", "--allowed-hosts", "kernels.example.com") as gateway,
+        nginx(tmp_path, gateway.url.removesuffix("/warmcell")) as front,
+    ):
+        proxied = Server(f"{front}/warmcell", gateway.token)
+        assert httpx.get(gateway.url.replace("/warmcell", "/healthz")).status_code == 404
+        browser = {"Host": "kernels.example.com", "Origin": "https://kernels.example.com"}
+        created = proxied.http.post("/api/kernels", headers=browser)
+        assert created.status_code == 201, created.text
+        kernel = created.headers["Location"].removeprefix("/warmcell")
+        assert created.headers["Location"] == f"/warmcell/api/kernels/{created.json()['id']}"
+        logo = proxied.http.get("/api/kernelspecs/warmcell").json()["resources"]["logo-32x32"]
+        assert proxied.http.get(front + logo).content.startswith(b"\x89PNG")
+        with proxied.channels(kernel, origin=front) as channels:
+            assert channels.printed(channels.execute("print(1)")) == "1\n"
+        assert proxied.http.put(f"{kernel}/files/a%20b%3F", content=bytes(3 << 20)).status_code == 204
+        assert proxied.http.get(f"{kernel}/files/").json()[0]["name"] == "a b?"
+        cell = {
+            "json": {"code": "print(flush=True)\nwhile True: pass"},
+            "headers": {"Accept": "application/x-ndjson"},
+        }
+        with proxied.http.stream("POST", f"{kernel}/execute", **cell) as stream:
+            assert json.loads(next(stream.iter_lines()))["type"] == "stdout"
+        proxied.http.delete(kernel)
