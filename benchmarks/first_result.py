@@ -6,15 +6,14 @@ and pyplot. The clock stops when the result arrives. Exits with 1 if the ratio m
 
 import argparse
 import asyncio
-import os
 import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from jupyter_client.manager import AsyncKernelManager
 
+from report import hardware
 from warmcell.image.prepare import prepare
 from warmcell.settings import Settings
 
@@ -41,20 +40,13 @@ async def first_result(kernelspec: str) -> float:
         await manager.shutdown_kernel(now=True)
 
 
-def processor() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-
-
 async def main(rounds: int) -> bool:
     backend = (await prepare(Settings.load(), print)).backend
     times: dict[str, list[float]] = {"warmcell": [], "python3": []}
     for _ in range(rounds + 1):
         for kernelspec, samples in times.items():
             samples.append(await first_result(kernelspec))
-    print(
-        f"{os.cpu_count()} cores of {processor()}; {', '.join(backend.describe().values())}; {rounds} rounds"
-    )
+    print(f"{hardware()}; {', '.join(backend.describe().values())}; {rounds} rounds")
     medians = []
     for label, (_, *samples) in zip(("warmcell", "stock ipykernel"), times.values(), strict=True):
         medians.append(statistics.median(samples))  # the first round only fills the disk cache

@@ -38,6 +38,13 @@ def _no_pins_are_left(settings):
             path.unlink()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _away_from_the_checkout(tmp_path_factory):
+    """A provisioner shares its folder, and writes into it."""
+    with contextlib.chdir(tmp_path_factory.mktemp("cwd")):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_vm_is_left():
     before = set(vmms())

@@ -16,7 +16,7 @@ import psutil
 from warmcell.kernel import mail
 from warmcell.kernel.execute import execute
 from warmcell.message import Message
-from warmcell.models import Wishes
+from warmcell.models import NewKernel
 from warmcell_guest.wire import Lane
 
 ROOT = Path(__file__).parent.parent
@@ -57,8 +57,8 @@ async def value(kernel, code):
     return ast.literal_eval(execution.stdout.splitlines()[-1])
 
 
-def create(fleet, owner="ada", env=None, **wishes):
-    return fleet.create(owner, fleet.settings.image, env or {}, Wishes(**wishes))
+def create(fleet, owner="ada", **wanted):
+    return fleet.create(owner, fleet.settings.image, NewKernel(**wanted))
 
 
 def vmms(pid=None):

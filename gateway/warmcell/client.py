@@ -12,6 +12,7 @@ import msgspec
 
 from warmcell import errors, models, text
 from warmcell.message import decode
+from warmcell.workspace import Entry, Sink, relative
 
 T = TypeVar("T")
 
@@ -53,6 +54,16 @@ class Client:
         async with self.stream(method, *path, content=content) as response:
             await response.aread()  # so that the connection can be used again
 
+    async def fetch(self, kernel_id: str, path: str, write: Sink | None) -> list[Entry] | None:
+        """A folder's entries; or for a file None, with its bytes given to `write`."""
+        async with self.stream("GET", *file_route(kernel_id, path)) as answer:
+            if answer.headers.get("Content-Type") == "application/json":
+                return decode(await answer.aread(), list[Entry], "the gateway's answer")
+            if write:
+                async for data in answer.aiter_bytes():
+                    write(data)
+        return None
+
     @contextlib.asynccontextmanager
     async def stream(
         self, method: str, *path: str, content: bytes | AsyncIterable[bytes] = b"", accept: str = "*/*"
@@ -84,6 +95,10 @@ class Client:
         except errors.InvalidInput:
             kind = errors.Unavailable if status > http.HTTPStatus.NOT_IMPLEMENTED else errors.WarmcellError
             return kind(f"{self.url} answered {status}, and not as a gateway does; check `url`")
+
+
+def file_route(kernel_id: str, path: str) -> tuple[str, ...]:
+    return kernel_id, "files", *relative(path, root=True).split("/")
 
 
 def encode(body: object) -> bytes:

@@ -30,6 +30,7 @@ class Wishes(msgspec.Struct, kw_only=True):
 class NewKernel(Wishes):
     name: str | None = None
     env: Env | None = None
+    share_with: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | None = None  # a session_id
 
     def __post_init__(self) -> None:
         if len(msgspec.json.encode(self.env)) > MAX_ENV:
@@ -44,6 +45,13 @@ class Cell(msgspec.Struct, forbid_unknown_fields=True):
     code: str
     timeout: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] | None = None
     store_history: bool = True  # whether it counts as a cell
+
+
+class Refresh(msgspec.Struct, forbid_unknown_fields=True):
+    """What has changed in a shared folder."""
+
+    superseded: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # files that the kernel has too
+    touched: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # folders that it has listed
 
 
 class Usage(msgspec.Struct):

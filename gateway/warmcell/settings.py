@@ -145,6 +145,11 @@ class Settings:
         scheme = "https" if self.tls_cert else "http"
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{self.base_path}"
 
+    workspace: str = _setting(
+        "auto", _one_of("auto", "read", "write", "none"), "How a notebook's folder is shared with its kernel."
+    )
+    given: frozenset[str] = frozenset()  # no setting, but the names of those that are not defaults
+
     @property
     def state_folder(self) -> Path:
         return self.state_dir or self.home / "state"
@@ -154,19 +159,19 @@ class Settings:
         """The settings in force. In `given`, None stands for a value that was not given."""
         path = config_path()
         values = {
-            name: _parse(name, value, f"{name} in {place_of(name, path)}")
+            name: parse(name, value, f"{name} in {place_of(name, path)}")
             for name, value in _read(path).items()
         }
         for name in FIELDS:
             if text := os.environ.get(variable := f"WARMCELL_{name.upper()}"):
-                values[name] = _parse(name, text, variable)
+                values[name] = parse(name, text, variable)
         for name, value in (given or {}).items():
             if value is not None:
-                values[name] = _parse(name, value, f"{name} in {origin}")
-        return cls(**values)
+                values[name] = parse(name, value, f"{name} in {origin}")
+        return cls(**values, given=frozenset(values))
 
 
-FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 
 
 def config_path() -> Path:
@@ -201,7 +206,7 @@ def _read(path: Path) -> dict[str, Any]:
     return read_toml(path) if os.path.exists(path) or os.environ.get("WARMCELL_CONFIG") else {}
 
 
-def _parse(name: str, value: object, where: str) -> Any:
+def parse(name: str, value: object, where: str) -> Any:
     if name not in FIELDS:
         raise InvalidInput(f"{where} is not a setting; {suggestion(name, FIELDS)}")
     try:

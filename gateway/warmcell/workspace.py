@@ -21,6 +21,12 @@ class Entry(msgspec.Struct, frozen=True):
     modified: float  # a Unix time
 
 
+class Change(msgspec.Struct, frozen=True, array_like=True):
+    path: str
+    size: int
+    modified_ns: int
+
+
 def relative(path: str, *, root: bool = False) -> str:
     """`path` from /workspace, in its shortest form. With `root` it may be /workspace itself, which is ""."""
     parts = [part for part in path.split("/") if part not in ("", ".")]

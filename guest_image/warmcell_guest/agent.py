@@ -33,6 +33,7 @@ class Agent:
         self._sockets = {lane: _connect(context, lane) for lane in PORTS}
         self._lanes = {socket: lane for lane, socket in self._sockets.items()}
         self._calls = Calls(identity, self._workload, workspace, self._to_kernel)
+        self._share = workspace.share
         self._port = open_port()
         self._link = wire.Endpoint(host=False)
         self._unwritten = b""
@@ -43,17 +44,22 @@ class Agent:
             for source, events in ready:
                 if source == self._child_events:
                     self._reap()
+                elif source == self._share.descriptor:
+                    self._share.serve()
                 elif source not in self._lanes:
                     self._link.receive_data(self._port.read(source))
                 else:
                     self._relay(self._lanes[source], events)
             while self._link.has_message(Lane.AGENT):
                 self._link.send(Lane.AGENT, self._calls.answer(self._link.pop(Lane.AGENT)))
+            while self._share.outbox:
+                self._link.send(Lane.STDIN, self._share.outbox.pop(0))
             self._write()
 
     def _interests(self) -> list[tuple[Any, int]]:
         """Read a socket only while the Link has room: this is how a slow client slows the cell."""
         interests: list[tuple[Any, int]] = [(self._child_events, _READABLE)]
+        interests.append((self._share.descriptor, _READABLE * self._link.has_room(Lane.STDIN)))
         for descriptor in self._port.descriptors():
             blocked = bool(self._unwritten) and descriptor == self._port.stream
             interests.append((descriptor, _READABLE | _WRITABLE * blocked))
@@ -64,7 +70,9 @@ class Agent:
 
     def _relay(self, lane: Lane, events: int) -> None:
         if events & _WRITABLE:
-            self._to_kernel(lane, self._link.pop(lane))
+            parts = self._link.pop(lane)
+            if lane is not Lane.STDIN or not self._share.take(parts):
+                self._to_kernel(lane, parts)
         if events & _READABLE:
             parts = self._sockets[lane].recv_multipart()
             self._link.send(lane, parts if wire.fits(lane, parts) else _too_large(lane, parts))

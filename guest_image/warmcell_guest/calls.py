@@ -4,12 +4,14 @@ A call is a JSON object `{"id", "call", "args"}` and any binary parts. Its answe
 or `{"id", "error", "errno"}`, and any binary parts. The one message that is not an answer is `{"exit"}`.
 """
 
+import contextlib
 import json
 import os
 import signal
 from collections.abc import Callable
 
 from warmcell_guest import system
+from warmcell_guest.changes import Changes
 from warmcell_guest.files import Files
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import Workload
@@ -37,7 +39,8 @@ class Calls:
         self._workload = workload
         self._workspace = workspace
         self._to_kernel = to_kernel
-        self._files = Files()
+        self._files = Files(workspace)
+        self._changes = {"cell": Changes(10_000), "share": Changes(200_000)}  # by who is asking
 
     def answer(self, parts: Parts) -> Parts:
         request = json.loads(parts[0])
@@ -63,7 +66,9 @@ class Calls:
         session: str,
         env: dict[str, str] | None = None,
         used_disk: bool = False,
+        share_with: str | None = None,
         keep_random_state: bool = False,
+        hook: str = "on_clone",
     ) -> None:
         """Make this clone unique. The host sends it nothing else until this is answered.
 
@@ -72,9 +77,22 @@ class Calls:
         system.set_clock(now_ns)
         self._identity.renew(entropy, **names)
         self._files.close_all()
-        if used_disk:
-            self._workspace.mount_used_disk()
-        self._workload.renew_identity(session=session, env=env, keep_random_state=keep_random_state)
+        self._workspace.take_up(used_disk=used_disk, client=share_with)
+        self._workload.run_hook(
+            hook, {"session": session, "env": env, "keep_random_state": keep_random_state}
+        )
+
+    def on_hook(self, *, hook: str) -> None:
+        self._workload.run_hook(hook)
+
+    def on_refresh(self, *, superseded: list[str], touched: list[str]) -> None:
+        """The shared folder has newer files than our `superseded` ones, and other names in `touched`."""
+        for action, paths in ((self._files.remove, superseded), (self._files.touch, touched)):
+            for path in paths:
+                with contextlib.suppress(OSError):
+                    action(path)
+        self._workspace.look_again()
+        self._workspace.share.ask_again()
 
     def on_wake(self, *, now_ns: int) -> None:
         system.set_clock(now_ns)
@@ -97,14 +115,15 @@ class Calls:
     def on_cpu_seconds(self) -> float:
         return self._workload.cpu_seconds()
 
-    def on_changed_files(self) -> list[str]:
-        return self._workspace.changes()
+    def on_changed_files(self, *, since: str = "cell") -> list[tuple[str, int, int]]:
+        return self._changes[since].since_last(self._workspace.own)
 
     def on_list_files(self, *, path: str, after: str) -> list[dict[str, object]]:
         return self._files.entries(path, after)
 
     def on_remove_file(self, *, path: str) -> None:
         self._files.remove(path)
+        self._workspace.look_again()
 
     def on_open_file(self, *, handle: int, path: str) -> int | None:
         return self._files.open(handle, path)
@@ -120,6 +139,7 @@ class Calls:
 
     def on_publish_file(self, *, handle: int, path: str) -> None:
         self._files.publish(handle, path)
+        self._workspace.look_again()
 
     def on_close_file(self, *, handle: int) -> None:
         self._files.close(handle)

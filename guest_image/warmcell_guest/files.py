@@ -9,9 +9,10 @@ import stat
 from collections.abc import Iterator
 
 from warmcell_guest import linux
+from warmcell_guest.changes import is_utf8
 from warmcell_guest.system import USER
 from warmcell_guest.wire import FILE_CHUNK, MIB
-from warmcell_guest.workspace import PATH, is_utf8
+from warmcell_guest.workspace import Workspace
 
 _MAX_OPEN = 64
 _PAGE_OF_ENTRIES = 1000
@@ -21,12 +22,13 @@ _CACHED = 8 * MIB  # of a file in transit. The guest's cache is the host's memor
 class Files:
     """The host numbers the files that it opens, so it can always close one, whatever it has heard back."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
         self._open: dict[int, int] = {}
 
     def open(self, handle: int, path: str) -> int | None:
         """The file's size, or None for a folder, which is not kept open."""
-        with _opened(path, os.O_RDONLY | os.O_NONBLOCK) as file:
+        with self._opened(path, os.O_RDONLY | os.O_NONBLOCK) as file:
             found = os.fstat(file)
             if stat.S_ISDIR(found.st_mode):
                 return None
@@ -38,7 +40,7 @@ class Files:
     def create(self, handle: int) -> None:
         """A file with no name until `publish`, so that an upload which fails leaves nothing."""
         with (
-            _opened(".", os.O_PATH) as folder,
+            self._opened(".", os.O_PATH) as folder,
             _closing(os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o644, dir_fd=folder)) as file,
         ):
             self._keep(handle, file)
@@ -58,11 +60,11 @@ class Files:
         *folders, name = path.split("/")
         for depth, folder in enumerate(folders):
             with (
-                _opened("/".join(folders[:depth]), os.O_PATH) as parent,
+                self._opened("/".join(folders[:depth]), os.O_PATH) as parent,
                 contextlib.suppress(FileExistsError),
             ):
                 os.mkdir(folder, dir_fd=parent)
-        with _opened("/".join(folders), os.O_PATH) as parent:
+        with self._opened("/".join(folders), os.O_PATH) as parent:
             temporary = f".upload-{secrets.token_hex(8)}"
             os.link(f"/proc/self/fd/{self._file(handle)}", temporary, dst_dir_fd=parent)
             try:
@@ -82,7 +84,7 @@ class Files:
     def entries(self, path: str, after: str) -> list[dict[str, object]]:
         """The next page of a folder, in order of name."""
         page: list[dict[str, object]] = []
-        with _opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+        with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             for name in sorted(name for name in os.listdir(folder) if name > after and is_utf8(name)):
                 with contextlib.suppress(FileNotFoundError):
                     found = os.stat(name, dir_fd=folder, follow_symlinks=False)
@@ -98,11 +100,26 @@ class Files:
     def remove(self, path: str) -> None:
         """A folder goes with all that is in it. A link goes, and what it points to stays."""
         folder, _, name = path.rpartition("/")
-        with _opened(folder, os.O_PATH) as parent:
+        with self._opened(folder, os.O_PATH) as parent:
             try:
                 os.unlink(name, dir_fd=parent)
             except IsADirectoryError:
                 shutil.rmtree(name, dir_fd=parent)
+
+    def touch(self, folder: str) -> None:
+        with self._opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
+            os.utime(descriptor)
+
+    @contextlib.contextmanager
+    def _opened(self, path: str, flags: int) -> Iterator[int]:
+        """Until the block ends, we have only the user's rights to files."""
+        with _closing(os.open(self._workspace.own, os.O_PATH)) as root:
+            linux.access_files_as(USER)
+            try:
+                with _closing(linux.open_beneath(root, path or ".", flags)) as file:
+                    yield file
+            finally:
+                linux.access_files_as(0)
 
     def _keep(self, handle: int, file: int) -> None:
         if len(self._open) >= _MAX_OPEN:
@@ -128,17 +145,3 @@ def _closing(descriptor: int) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    """Until the block ends, we have only the user's rights to files."""
-    linux.access_files_as(USER)
-    try:
-        with (
-            _closing(os.open(PATH, os.O_PATH)) as root,
-            _closing(linux.open_beneath(root, path or ".", flags)) as file,
-        ):
-            yield file
-    finally:
-        linux.access_files_as(0)

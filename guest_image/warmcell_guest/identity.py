@@ -3,15 +3,12 @@
 A snapshot keeps the process id, so none of Python's at-fork reseeding runs in a clone.
 """
 
-import json
 import multiprocessing
 import os
 import random
-import socket
 import ssl
 import sys
 import tempfile
-import threading
 from types import ModuleType
 
 from jupyter_client.session import Session
@@ -19,23 +16,7 @@ from jupyter_client.session import Session
 from warmcell_guest import workspace
 
 
-def serve(hook: socket.socket, jupyter: Session) -> None:
-    """Take identities from the agent. A thread of its own costs far less than a Jupyter request."""
-
-    def run() -> None:
-        for line in hook.makefile("rb"):
-            try:
-                _renew(jupyter, **json.loads(line))
-            except Exception as error:  # whatever it is, the clone must not be used
-                hook.sendall(repr(error).encode())
-            else:
-                hook.sendall(b"ok")
-
-    hook.set_inheritable(False)
-    threading.Thread(target=run, name="Identity", daemon=True).start()
-
-
-def _renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_random_state: bool) -> None:
+def renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_random_state: bool) -> None:
     """Called after the guest's own generator has been reseeded."""
     if not keep_random_state:
         random.seed(int.from_bytes(os.urandom(32)))

@@ -1,4 +1,4 @@
-"""The kernel process: a stock ipykernel, but for back-pressure, an identity hook and results as data."""
+"""The kernel process: a stock ipykernel, but for back-pressure, hooks and results as data."""
 
 import atexit
 import gc
@@ -11,7 +11,7 @@ from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from warmcell_guest import as_data, identity, services  # noqa: F401 (so that clones find it imported)
+from warmcell_guest import as_data, hooks, services  # noqa: F401 (so that clones find it imported)
 from warmcell_guest.wire import KIB
 
 
@@ -39,10 +39,11 @@ class App(IPKernelApp):
         context.sockopts.clear()
 
 
-def forget_warm_up() -> None:
+def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
     """Run as the template's last cell: what the user meets must look like a new kernel."""
     shell = App.instance().shell
     assert shell is not None
+    hooks.install(recipe_hooks, shell.user_ns)
     shell.reset(new_session=True)
     history = shell.history_manager
     assert history is not None
@@ -67,7 +68,7 @@ def main(connection_file: str, hook: int) -> None:
     app.initialize([])
     assert app.shell is not None
     as_data.install(app.shell)
-    identity.serve(socket.socket(fileno=hook), app.session)
+    hooks.serve(socket.socket(fileno=hook), app.session)
     app.start()
     # These close the user's files. Taking every module apart afterwards would only cost seconds.
     atexit._run_exitfuncs()

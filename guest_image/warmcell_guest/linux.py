@@ -8,7 +8,7 @@ import struct
 
 from warmcell_guest import seccomp
 
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_NOATIME, MS_BIND = 2, 4, 8, 1024, 4096
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND = 2, 4, 8, 32, 1024, 4096
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -1,7 +1,9 @@
-"""The media types of our own results."""
+"""The names that we add to Jupyter's protocol."""
 
 TABLE = "application/vnd.warmcell.table+json"
 CHARTS = "application/vnd.warmcell.charts+json"
 EXIT_CODE = "application/vnd.warmcell.exit-code+json"
 
 WANTS_DATA = "warmcell.data"  # in a request's metadata, asks for the first two
+
+FILE_REQUEST, FILE_REPLY = "warmcell_file_request", "warmcell_file_reply"  # see share.py

@@ -26,6 +26,10 @@ _ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "LOGNAME": "user",
     "PATH": f"{HOME}/.local/bin:/usr/local/bin:/usr/bin:/bin",
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_INDEX": "1",
+    "PIP_USER": "1",
     "PYTHONPATH": str(Path(__file__).parent.parent),
     "SHELL": "/bin/bash",
     "USER": "user",
@@ -48,11 +52,13 @@ class Workload:
         self._hook.settimeout(_HOOK_PATIENCE)
         self._handle = os.pidfd_open(self.pid)
 
-    def renew_identity(self, **identity: object) -> None:
-        """Have the kernel process renew what only it can reach, and wait until it has."""
-        self._hook.sendall(json.dumps(identity).encode() + b"\n")
+    def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
+        """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
+        if select.select([self._hook], [], [], 0)[0]:
+            self._hook.recv(4096)  # an answer that came too late
+        self._hook.sendall(json.dumps({"hook": hook, "identity": identity}).encode() + b"\n")
         if (answer := self._hook.recv(4096)) != b"ok":
-            raise OSError(f"the kernel could not take its identity: {answer.decode(errors='replace')}")
+            raise OSError(0, f"the `{hook}` step failed in the kernel: {answer.decode(errors='replace')}")
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -117,5 +123,7 @@ def _become_kernel(hook: socket.socket) -> None:
     os.dup2(nothing, 1)
     hook.set_inheritable(True)
     linux.give_up_privileges(USER)
+    # Python looks there, where pip installs, only if it exists when Python starts.
+    os.makedirs(f"{HOME}/.local/lib/python3.{sys.version_info.minor}/site-packages")
     arguments = ["-P", "-m", "warmcell_guest.kernel", str(CONNECTION_FILE), str(hook.fileno())]
     os.execve(sys.executable, [sys.executable, *arguments], _ENVIRONMENT)

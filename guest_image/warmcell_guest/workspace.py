@@ -1,16 +1,17 @@
-"""/workspace: the kernel's own disk, and what has changed on it."""
+"""/workspace: the kernel's own files, on its own disk; and if a client shares a folder, that beneath them."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from pathlib import Path
 
 from warmcell_guest import linux
-from warmcell_guest.wire import KIB
+from warmcell_guest.linux import MS_BIND, MS_NOATIME, MS_NODEV, MS_NOSUID, MS_REMOUNT
+from warmcell_guest.share import Share
+from warmcell_guest.system import USER
 
 PATH = "/workspace"
-# The agent answers nothing else while it scans, and the answer has to fit in one message.
-_MAX_SCANNED = 10_000
-_MAX_LISTING = 256 * KIB
+
+_MOUNTS = Path("/run/mounts")
+_INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
 
 
 class Workspace:
@@ -21,53 +22,47 @@ class Workspace:
     longer matches the template's memory: it comes second, and is mounted on top.
     """
 
+    own: str  # the kernel's own files, with nothing beneath them. The agent looks only here
+
     def __init__(self, disks: list[str]) -> None:
-        self._seen: dict[str, tuple[int, int, int]] = {}
+        _MOUNTS.mkdir(mode=0o700)
+        self.share = Share(_MOUNTS / "share")
         empty, self._used = sorted(disks, key=_is_unformatted)
-        _mount(empty)
-        os.rmdir(f"{PATH}/lost+found")
+        self._mount_disk(empty, "first")
+        self._merged = self._merge()
 
-    def mount_used_disk(self) -> None:
-        _mount(self._used)
+    def take_up(self, *, used_disk: bool, client: str | None) -> None:
+        if used_disk:
+            self._mount_disk(self._used, "second")
+        if client:
+            self._merged = self._merge() if used_disk else self._merged
+            self.share.client = client.encode()
+            linux.mount(self._merged, PATH, flags=MS_BIND)
 
-    def changes(self) -> list[str]:
-        """The files that were created or changed since the last call."""
-        before, self._seen = self._seen, dict(_scan())
-        changed, room = [], _MAX_LISTING
-        for name, version in sorted(self._seen.items()):
-            if before.get(name) != version and (room := room - len(name) - 4) > 0:
-                changed.append(name)
-        return changed
+    def look_again(self) -> None:
+        """Make Linux forget which names it has found, and not found. A remount does that."""
+        if self.share.client:
+            for path in (self._merged, str(self.share.path)):
+                linux.mount("", path, flags=MS_REMOUNT | _INERT)
+
+    def _mount_disk(self, device: str, name: str) -> None:
+        (disk := _MOUNTS / name).mkdir()
+        # The disk is sparse, so its inode tables already read as zeros.
+        linux.mount(device, str(disk), "ext4", _INERT, "noinit_itable,discard,no_prefetch_block_bitmaps")
+        for folder in ("files", "overlay"):
+            (disk / folder).mkdir(exist_ok=True)
+        self.own = str(disk / "files")
+        os.chown(self.own, USER, USER)
+        linux.mount(self.own, PATH, flags=MS_BIND)
+
+    def _merge(self) -> str:
+        disk = Path(self.own).parent
+        (merged := disk.with_suffix(".merged")).mkdir()
+        layers = f"lowerdir={self.share.path},upperdir={self.own},workdir={disk}/overlay,index=off,xino=off"
+        self.share.meanwhile(lambda: linux.mount("workspace", str(merged), "overlay", _INERT, layers))
+        return str(merged)
 
 
 def _is_unformatted(device: str) -> bool:
     with open(device, "rb", buffering=0) as disk:
         return not any(disk.read(4096))
-
-
-def _mount(device: str) -> None:
-    # The disk is sparse, so its inode tables already read as zeros.
-    flags = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOATIME
-    linux.mount(device, PATH, "ext4", flags, "noinit_itable,discard,no_prefetch_block_bitmaps")
-
-
-def is_utf8(name: str) -> bool:
-    """JSON can name no other file."""
-    return name.encode(errors="replace").decode() == name
-
-
-def _scan() -> Iterator[tuple[str, tuple[int, int, int]]]:
-    folders, scanned = [PATH], 0
-    for folder in folders:
-        # The user's code may be removing what we look at.
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                if (scanned := scanned + 1) > _MAX_SCANNED:
-                    return
-                if entry.is_dir(follow_symlinks=False):
-                    if entry.name != "__pycache__":
-                        folders.append(entry.path)
-                elif entry.is_file(follow_symlinks=False):
-                    name, info = entry.path[len(PATH) + 1 :], entry.stat(follow_symlinks=False)
-                    if is_utf8(name):
-                        yield name, (info.st_ino, info.st_size, info.st_ctime_ns)

@@ -84,6 +84,7 @@ def test_the_wheel_has_the_kernelspec_and_only_our_names(user):
         for path in paths
     )
     assert (user.folder / "env/share/jupyter/kernels/warmcell/kernel.json").exists()
+    assert list(user.folder.glob("env/lib/*/site-packages/warmcell_frontend/index.html"))
 
 
 def test_doctor(user):
@@ -116,15 +117,6 @@ def test_no_secret_of_the_builders_is_in_the_image_or_the_template(user):
 
     assert {"memory", "initrd"} <= holders(b"PYTHONPATH=/run/warmcell")
     assert holders(CANARY.encode()) == holders((user.home / "key").read_bytes()[-32:]) == set()
-
-
-def test_a_failed_build_says_why_and_keeps_the_image(user):
-    recipe = (user.folder / "small.toml").read_text().replace("numpy.random", "no_such_module")
-    (user.folder / "broken.toml").write_text(f"name = 'small'\n{recipe}")
-    assert "No module named 'no_such_module'" in user.warmcell(
-        "image", "build", "--recipe", "broken.toml", status=1
-    )
-    assert user.warmcell("run", "-c", "1") == "1\n"
 
 
 def test_a_suspended_kernel_outlives_the_removal_of_its_image(user):

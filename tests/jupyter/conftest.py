@@ -8,14 +8,14 @@ from helpers import DEADLINE
 
 
 @pytest.fixture
-def launch(template):
+def launch(template, tmp_path):
     """Starts the `warmcell` kernelspec as a blocking client would, with settings in its `config`."""
     with contextlib.ExitStack() as stack:
 
-        def launch(config=None, **traits):
+        def launch(config=None, cwd=tmp_path, **traits):
             manager = KernelManager(kernel_name="warmcell", **traits)
             manager.kernel_spec.metadata["kernel_provisioner"]["config"] = config or {}
-            manager.start_kernel()
+            manager.start_kernel(cwd=str(cwd))
             stack.callback(lambda: manager.has_kernel and manager.shutdown_kernel(now=True))
             return manager, connect(manager)
 

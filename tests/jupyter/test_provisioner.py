@@ -70,7 +70,7 @@ def test_several_clients_share_output_and_get_their_own_replies(launch):
 
 def test_clients_stay_connected_while_it_sleeps(launch):
     manager, client = launch({"idle_suspend": 0.5})
-    kernel = manager.provisioner.local.kernel
+    kernel = manager.provisioner.served.upstream.kernel
     output_of(client, "x = 1")
     wait_for(lambda: kernel.state is State.SUSPENDED)
     launch.connect(manager)

@@ -48,9 +48,8 @@ def test_a_large_folder_is_listed_whole(box):
 
 
 def test_no_path_or_link_leaves_the_workspace(box):
-    box.shell(
-        "ln -s /etc/passwd file; ln -s ../tmp folder; mkfifo pipe; touch /tmp/kept; echo in >real; ln -s real inside"
-    )
+    box.shell("ln -s /etc/passwd file; ln -s ../tmp folder; mkfifo pipe; touch /tmp/kept")
+    box.shell("echo in >real; ln -s real inside")
     for path in (
         "../etc/passwd",
         "/etc/passwd",

@@ -23,7 +23,8 @@ def shared(template):
 def test_each_kind_of_result(box):
     ran = box.run(
         "import pandas as pd, plotly.express as px\n"
-        "df = pd.DataFrame({'n': [1, 2]}); px.bar(df).show(); df.plot(title='T'); display(df); df.to_csv('out.csv')"
+        "df = pd.DataFrame({'n': [1, 2]}); px.bar(df).show(); df.plot(title='T')\n"
+        "display(df); df.to_csv('out.csv')"
     )
     assert (ran.images[0][:4], ran.plotly[0]["data"][0]["type"], ran.files) == (
         b"\x89PNG",
@@ -37,7 +38,8 @@ def test_each_kind_of_result(box):
 def test_a_table_is_strict_json_and_bounded(shared):
     ran = shared.run(
         "import decimal\npd.DataFrame({'f': [np.nan, np.inf], 't': pd.to_datetime(['2024-01-02', None]), "
-        "'o': [decimal.Decimal('1.10'), 10**30], 's': ['x' * 999, None], 3: pd.array([1, None])}, index=['a', 'b'])"
+        "'o': [decimal.Decimal('1.10'), 10**30], 's': ['x' * 999, None], "
+        "3: pd.array([1, None])}, index=['a', 'b'])"
     )
     json.loads(msgspec.json.encode(ran), parse_constant=pytest.fail)
     [table] = ran.tables

@@ -83,7 +83,8 @@ def test_callbacks_stream_in_the_callers_thread_and_may_use_the_box(box):
         heard.append((text, threading.current_thread()))
         box.files.write("go", "")
 
-    code = "import os, time; print('\u2028', flush=True)\nwhile not os.path.exists('go'): time.sleep(0.02)\ndisplay(1); 1 / 0"
+    code = "import os, time; print('\u2028', flush=True)\n"
+    code += "while not os.path.exists('go'): time.sleep(0.02)\ndisplay(1); 1 / 0"
     box.run(code, on_stdout=on_stdout, on_result=heard.append, on_error=heard.append)
     assert (heard[0], heard[1].data, heard[2].name) == (
         ("\u2028\n", threading.current_thread()),
@@ -155,7 +156,8 @@ def test_run_uses_a_fresh_vm_each_time(where):
 
 def test_ctrl_c_interrupts_the_cell_and_no_vm_is_left_at_exit(where):
     program = f"""
-import warmcell
+import signal, warmcell
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits it as ignored
 box = warmcell.Sandbox(**{where})
 try:
     box.run("x = 1; print(flush=True)\\nwhile True: pass", on_stdout=lambda _: print(box.id, flush=True))
@@ -170,7 +172,8 @@ except KeyboardInterrupt:
         assert script.communicate() == ("1\n", "")
     wait_for(lambda: not is_alive(vmm))
     if where:
-        assert (left := Sandbox.connect(id, **where)).run("x").text == "1"
+        left = Sandbox.connect(id, **where)
+        assert left.run("x").text == "1"
         left.close()
 
 

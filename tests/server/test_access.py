@@ -13,6 +13,8 @@ K, S = "/api/kernels/{id}", "/api/sessions/{session}"
 # hers. A caller with no token, or with a wrong, expired or revoked one, gets 401 unless the route is public.
 CALLERS = ("ada", "bob", "admin", "minted", "elsewhere")
 TABLE = {
+    ("GET", "/"): "public",
+    ("GET", "/static/{filename}"): "public",
     ("GET", "/healthz"): "public",
     ("GET", "/api/openapi.json"): "public",
     ("GET", "/metrics"): (403, 403, 200, 403, 403),
@@ -38,6 +40,8 @@ TABLE = {
     ("GET", f"{K}/files/{{path}}"): (200, 404, 200, 200, 404),
     ("PUT", f"{K}/files/{{path}}"): (204, 404, 204, 204, 404),
     ("DELETE", f"{K}/files/{{path}}"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/share/refresh"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/share/changes"): (200, 404, 200, 200, 404),
     ("GET", "/api/sessions"): (200, 200, 200, 200, 200),
     ("POST", "/api/sessions"): (201, 404, 201, 403, 403),  # on that kernel
     ("GET", S): (200, 404, 200, 404, 404),
@@ -79,7 +83,7 @@ def furnish(ada, path):
         ada.http.put(f"{kernel}/files/f", content=b"x")
     if "checkpoints/" in path:
         ada.http.post(f"{kernel}/checkpoints", json={"name": "warmcell"})
-    names = {"name": "warmcell", "filename": "logo-32x32.png", "path": "f"}
+    names = {"name": "warmcell", "filename": "app.js" if "static" in path else "logo-32x32.png", "path": "f"}
     return kernel, path.format(id=session["kernel"]["id"], session=session["id"], **names)
 
 

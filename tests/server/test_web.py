@@ -83,6 +83,7 @@ def test_tls(template, tmp_path):
 @contextlib.contextmanager
 def nginx(folder, upstream):
     """With the `location` from the manual."""
+    (folder := folder / "nginx").mkdir()  # as root, it gives this folder away
     location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

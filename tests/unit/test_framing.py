@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmcell import text
+from warmcell import framing, text
 from warmcell.errors import InvalidInput
 from warmcell.message import Message
-from warmcell.server import framing
 from warmcell_guest.wire import Lane
 
 values = st.recursive(

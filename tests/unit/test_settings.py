@@ -74,7 +74,7 @@ def test_a_recipe_is_named_after_its_file_and_takes_in_its_requirements(tmp_path
     (tmp_path / "wanted.txt").write_text("polars\n")
     (tmp_path / "Lab.toml").write_text("requirements = 'wanted.txt'\n[hooks]\nready = '  x = 1'")
     found = recipe.load(tmp_path / "Lab.toml")
-    assert (found.name, found.requirements, found.ready_cells) == ("lab", "polars\n", ["x = 1"])
+    assert (found.name, found.requirements, found.hooks.cells("ready")) == ("lab", "polars\n", ["x = 1"])
 
 
 @pytest.mark.parametrize(
@@ -87,6 +87,12 @@ def test_a_recipe_is_named_after_its_file_and_takes_in_its_requirements(tmp_path
         ("python = ['--index-url=x']", "not a Python requirement"),
         ("preload = ['os; 1']", "not the name of a module"),
         ("requirements = 'missing'", "cannot read the requirements file"),
+        ("[files]\n'/workspace/x' = 'r.toml'", "not a place on the image's read-only root"),
+        ("[files]\n'/opt/../tmp/x' = 'r.toml'", "not a place"),
+        ("[files]\n'/opt/x' = 'missing'", "cannot read a file for the image"),
+        ("[size]\nmemory = 1", "line 2, has the unknown key 'memory'; did you mean 'memory_mib'"),
+        ("[size]\ncpus = 0", "line 2, must be a whole number from 1"),
+        ("[hooks]\non_clone = 'a b'", "line 2, has a hook that is not Python"),
         ("version = 2", "reads version 1"),
     ],
 )

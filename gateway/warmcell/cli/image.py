@@ -13,6 +13,7 @@ from warmcell.cli.common import (
     setting_flags,
     settings_from,
 )
+from warmcell.errors import NotFound
 
 
 @click.group()
@@ -59,6 +60,20 @@ def list_images(**flags: object) -> None:
         )
 
     print_table(("NAME", "ID", "SIZE", "TEMPLATES"), map(row, inventory.entries(settings_from(flags).home)))
+
+
+@image.command()
+@click.argument("name")
+@setting_flags("home")
+def record(name: str, **flags: object) -> None:
+    """Print a recipe with the exact version of every package in an image, to build it again from."""
+    from warmcell.image import images, recipe
+
+    home = settings_from(flags).home
+    source = images.recipe_named(home, name)
+    if not (root := images.find_bases(home, source)[1]):
+        raise NotFound(f"the image {name!r} is not built; run: warmcell image build --image {name}")
+    click.echo(recipe.pinned(source, root.facts["debian"], root.facts["python"]), nl=False)
 
 
 @image.command()

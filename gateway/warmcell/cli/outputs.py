@@ -5,15 +5,14 @@ import binascii
 import contextlib
 import itertools
 import json
-import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from warmcell import text
-from warmcell.errors import HostError, InvalidInput
 from warmcell.execution import Error, Result
+from warmcell.outbox import Outbox
 
 _CHARTS = {
     "image/png": ".png",
@@ -36,6 +35,7 @@ def note(line: str) -> None:
 class Outputs:
     def __init__(self, folder: Path, *, quiet: bool) -> None:
         self._folder = folder
+        self._outbox = Outbox(folder)
         self._quiet = quiet
         self._charts = itertools.count(1)
 
@@ -60,26 +60,9 @@ class Outputs:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        """A new file in the folder. Nothing is overwritten: a name that is taken gets a number."""
-        relative = PurePosixPath(name)
-        if not relative.parts or any(part.startswith((".", "/")) or "\0" in part for part in relative.parts):
-            raise InvalidInput("it is hidden, or not in /workspace")
-        path = self._folder / relative
-        try:
-            if any((self._folder / parent).is_symlink() for parent in relative.parents[:-1]):
-                raise InvalidInput("its folder here is a link")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
-            path = next(free for free in itertools.chain([path], numbered) if not os.path.lexists(free))
-            with path.open("xb") as file:
-                try:
-                    yield file
-                except BaseException:
-                    path.unlink()
-                    raise
-        except OSError as error:
-            raise HostError(f"cannot write {text.one_line(str(path))}: {error.strerror}") from error
-        note(f"Saved {path}")
+        with self._outbox.create(name) as file:
+            yield file
+        note(f"Saved {self._outbox.saved[name][0]}")
 
     def _save_chart(self, data: dict[str, Any]) -> bool:
         for kind, suffix in _CHARTS.items():

@@ -17,7 +17,7 @@ _THREADS = 128  # so that a start never waits for a thread behind others' large 
 
 
 @click.command()
-@setting_flags(*(name for name in FIELDS if name != "url"))
+@setting_flags(*(name for name in FIELDS if name not in ("url", "workspace")))
 def serve(**flags: object) -> None:
     """Run the gateway, for Jupyter clients and for HTTP. Stopping it suspends its kernels."""
     import resource
@@ -51,6 +51,7 @@ async def _serve(settings: Settings) -> None:
         click.echo(f"warmcell is serving at {url} ({', '.join(backend.describe().values())})")
         if not settings.token:
             click.echo(f"token: {token}")
+        click.echo(f"The console: {url}/" + ("" if settings.token else f"#token={token}"))
         shown_token = "$TOKEN" if settings.token else token
         click.echo(f"To use it: JUPYTER_GATEWAY_AUTH_TOKEN={shown_token} jupyter lab --gateway-url {url}")
         await stopping.wait()

@@ -18,14 +18,15 @@ from warmcell.fleet.policy import Policy
 from warmcell.fleet.pool import Pool
 from warmcell.fleet.room import Room
 from warmcell.fleet.store import Record, Store
-from warmcell.image import pins
+from warmcell.image import images, pins
 from warmcell.image import template as templates
 from warmcell.image.prepare import prepare, size_from
 from warmcell.image.template import Template
+from warmcell.kernel import clients
 from warmcell.kernel.lifecycle import State
 from warmcell.kernel.memento import Renewal
 from warmcell.machine import scratch
-from warmcell.models import NewFork, Wishes
+from warmcell.models import NewFork, NewKernel
 from warmcell.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,12 @@ class Fleet:
         self.settings = settings
         self.members: dict[str, Member] = {}
         self.room = Room(settings, self.members.values())
-        self.pool = Pool(settings.pool, size_from(settings), self.room, self._new_spare)
+        self.pool = Pool(
+            settings.pool,
+            size_from(settings, images.recipe_named(settings.home, settings.image)),
+            self.room,
+            self._new_spare,
+        )
         self.metrics = Metrics()
         self.on_removal: Callable[[Member, str], None] = lambda _member, _why: None
         self._store = store
@@ -80,13 +86,17 @@ class Fleet:
             raise NotFound(f"there is no kernel {id[:100]!r}; it may have been stopped, or have expired")
         return member
 
-    async def create(self, owner: str, image: str, env: Mapping[str, str], wishes: Wishes) -> Member:
-        policy = Policy.grant(self.settings, wishes)
+    async def create(self, owner: str, image: str, wanted: NewKernel) -> Member:
+        policy = Policy.grant(self.settings, wanted)
         async with self._arrival(owner) as arrive:
             template = await self._prepare(image)
             spare = self.pool.claim(template)
             (self.metrics.pool_hits if spare else self.metrics.pool_misses).inc()
-            arrive(member := spare or self._new_member(template), policy, env)
+            arrive(member := spare or self._new_member(template), policy, wanted.env or {})
+            if wanted.share_with:
+                member.record.share_with = member.kernel.share_with = clients.id_for(
+                    wanted.share_with
+                ).decode()
             await member.kernel.start()
             await member.save()
         return member

@@ -39,6 +39,7 @@ class Member(Keeper):
             folder=store.folder_of(record.id),
             keeper=self,
         )
+        self.kernel.share_with = record.share_with
         self._store = store
         self._metrics = metrics
         self._resting_bytes: int | None = None

@@ -51,6 +51,7 @@ class Record(msgspec.Struct):
     created: float
     policy: Policy
     env: bytes = b""  # sealed
+    share_with: str | None = None
     memento: Memento | None = None  # void unless its snapshot is there
     cpu_seconds: float = 0  # of the VMMs that have ended
     asleep_since: float | None = None

@@ -8,10 +8,24 @@ from collections.abc import Mapping
 from warmcell.machine.link import Link
 
 
-async def confer(link: Link, *, session: str, env: Mapping[str, str], used_disk: bool = False) -> None:
+async def confer(
+    link: Link,
+    *,
+    session: str,
+    env: Mapping[str, str],
+    used_disk: bool = False,
+    share_with: str | None = None,
+) -> None:
     """Give a clone entropy, names, the time and its environment."""
     await _identify(
-        link, os.urandom(64), uuid.uuid4(), uuid.uuid4(), session=session, env=env, used_disk=used_disk
+        link,
+        os.urandom(64),
+        uuid.uuid4(),
+        uuid.uuid4(),
+        session=session,
+        env=env,
+        used_disk=used_disk,
+        share_with=share_with,
     )
 
 
@@ -25,7 +39,7 @@ async def renew(link: Link, *, session: str, keep_random_state: bool) -> None:
 async def rehearse(link: Link) -> None:
     """Take the same steps in a template, with zeros, so that a clone has nothing to load for them."""
     nobody = uuid.UUID(int=0)
-    await _identify(link, bytes(64), nobody, nobody, session="template", env={})
+    await _identify(link, bytes(64), nobody, nobody, session="template", env={}, hook="rehearsal")
 
 
 async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: object) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import warmcell_guest
 from warmcell.image.shelf import Artifact
 
-DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "vmw_vsock_virtio_transport")
+DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "overlay", "vmw_vsock_virtio_transport")
 
 
 def guest_sources() -> dict[str, bytes]:

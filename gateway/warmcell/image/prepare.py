@@ -3,7 +3,7 @@
 import logging
 
 from warmcell.image import backends, images, template
-from warmcell.image.recipe import Recipe
+from warmcell.image.recipe import SIZES, Recipe
 from warmcell.image.shelf import Progress
 from warmcell.image.template import Template
 from warmcell.machine import memory
@@ -22,8 +22,10 @@ async def prepare(
     recipe = recipe or images.recipe_named(settings.home, settings.image)
     image = await images.obtain(settings.home, recipe, progress, fresh=fresh)
     choice = await backends.choose(settings, image.tools, progress)
-    return await template.obtain(recipe, image, choice, size_from(settings), progress)
+    return await template.obtain(recipe, image, choice, size_from(settings, recipe), progress)
 
 
-def size_from(settings: Settings) -> Size:
-    return Size(settings.memory_mib, settings.cpus, settings.disk_mib)
+def size_from(settings: Settings, recipe: Recipe) -> Size:
+    """A setting that was given beats the recipe, which beats the default."""
+    suggested = {name: value for name, value in recipe.size.items() if name not in settings.given}
+    return Size(**{name: getattr(settings, name) for name in SIZES} | suggested)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmcell import waiting
 from warmcell.image import fetch, tools
-from warmcell.image.recipe import Recipe
+from warmcell.image.recipe import Recipe, check_files, files_of
 from warmcell.image.shelf import Artifact, Facts, Progress
 from warmcell.machine import jail
 
@@ -22,7 +22,7 @@ _DEBIAN = (
     "python3",
     "tzdata",
 )
-_IPYKERNEL = "ipykernel>=7.4"  # earlier ones can leave a shell request stuck
+_PYTHON = ("ipykernel>=7.4", "pip")  # earlier ipykernels can leave a shell request stuck
 _SITE = f"usr/local/lib/python{fetch.PYTHON}/dist-packages"
 
 # Everything is unpacked already, so the packages' scripts find what they depend on in any order.
@@ -46,6 +46,12 @@ mv /wheels/bin/* /usr/local/bin/
 rmdir /wheels/bin
 mkdir -p /{_SITE}
 mv -T /wheels /{_SITE}
+echo 'from warmcell_guest.installer import main; raise SystemExit(main())' > /{_SITE}/pip/__main__.py
+for pip in /usr/local/bin/pip /usr/local/bin/pip3*; do
+    printf '#!/bin/sh\nexec python3 -m pip "$@"\n' > $pip
+done
+cp -rT --keep-directory-symlink /files /
+rm -r /files
 # The root is read-only, so what is not compiled now would be compiled at every import.
 find /{_SITE} -name '*.py' ! -path '*/tests/*' -print0 |
     xargs -0 -n 500 -P "$(nproc)" python3 -m compileall -qq --invalidation-mode unchecked-hash || true
@@ -55,24 +61,35 @@ _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "DEBIAN_FRONTEND": "noninteractive
 
 
 def inputs(recipe: Recipe) -> object:
-    return [fetch.SUITE, _DEBIAN, _IPYKERNEL, _INSTALL, recipe.debian, recipe.python, recipe.requirements]
+    return [
+        fetch.SUITE,
+        _DEBIAN,
+        _PYTHON,
+        _INSTALL,
+        recipe.debian,
+        recipe.python,
+        recipe.requirements,
+        recipe.files_digest,
+    ]
 
 
 async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Progress) -> Facts:
     tree, wheels, requirements = staging / "tree", staging / "wheels", staging / "requirements.txt"
 
     progress("Fetching Python packages")
-    requirements.write_text("\n".join([recipe.requirements, *recipe.python, _IPYKERNEL, ""]))
+    requirements.write_text("\n".join([recipe.requirements, *recipe.python, *_PYTHON, ""]))
     python = await fetch.wheels(requirements, wheels)
     requirements.unlink()
     for script in (wheels / "bin").iterdir():
         _point_at_guest_python(script)
 
     progress("Fetching Debian")
-    debian = await fetch.debian([*_DEBIAN, *recipe.debian], tree)
+    pinned = {name.partition("=")[0] for name in recipe.debian}
+    debian = await fetch.debian([*(name for name in _DEBIAN if name not in pinned), *recipe.debian], tree)
 
     progress("Installing packages")
     wheels.rename(tree / "wheels")
+    await waiting.in_thread(_stage_files, recipe, tree / "files")
     await jail.run(
         ["/usr/bin/bash", "-c", _INSTALL], jail.Confinement(tree, env=_ENVIRONMENT, installer=True)
     )
@@ -84,6 +101,16 @@ async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Prog
     os.chown(packed, os.geteuid(), os.getegid())
     await waiting.in_thread(shutil.rmtree, tree)
     return {"debian": debian, "python": python}
+
+
+def _stage_files(recipe: Recipe, folder: Path) -> None:
+    """The jail puts them in place: out here, a package's link could lead a copy anywhere."""
+    check_files(recipe)
+    folder.mkdir()
+    for place, source in files_of(recipe):
+        (target := folder / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+        target.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
 
 
 def _point_at_guest_python(script: Path) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 
 from warmcell import waiting
-from warmcell.errors import BuildError, IntegrityError, LinkError
-from warmcell.image import backends, identity, tools, warmup
+from warmcell.errors import BuildError, GuestError, IntegrityError, LinkError
+from warmcell.image import backends, checks, tools, warmup
 from warmcell.image.backends import Choice
 from warmcell.image.images import Image
 from warmcell.image.recipe import Recipe
@@ -101,10 +101,15 @@ async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progr
         with scratch.folder(home) as work:
             hardware = Hardware.blank(size, image.root / "rootfs", work)
             kernel_info = await _snapshot(recipe, image, backend, hardware, staging, progress)
-            progress("Checking the snapshot")
-            await _check(backend, dataclasses.replace(hardware, memory=staging / "memory"), staging)
+        progress("Comparing two clones")
+        await _check(recipe, image, backend, size, staging)
         facts = {"image": image.id, "warm_up": digest(warmup.inputs(recipe)), "kernel_info": kernel_info}
-        return {**facts, **backend.compatibility, **dataclasses.asdict(size)}
+        return {
+            **facts,
+            "hooks": list(recipe.hooks.in_clones),
+            **backend.compatibility,
+            **dataclasses.asdict(size),
+        }
 
     artifact = await Shelf(home, "templates").obtain(inputs(recipe, image, backend, size), build, progress)
     await artifact.verify()
@@ -123,7 +128,7 @@ async def _snapshot(
     async with _linked(machine) as link:
         kernel_info = await warmup.greet(link)
         progress("Warming up the kernel")
-        await warmup.warm(link, recipe)
+        await warmup.warm(link, recipe, progress)
         progress("Taking the snapshot")
         await link.quiesce()
         state = await machine.snapshot()
@@ -136,15 +141,21 @@ async def _snapshot(
     return kernel_info
 
 
-async def _check(backend: Backend, hardware: Hardware, staging: Path) -> None:
-    machine = await backend.restore(hardware, State((staging / "devices").read_bytes()))
-    async with _linked(machine, stopped=True) as link:
-        await identity.confer(link, session="check", env={})
-        count, printed = await warmup.run(link, "import os; print(os.getcwd(), os.listdir())", "a first cell")
-    if (count, printed) != (1, "/workspace []\n"):
-        raise BuildError(
-            f"the new template is not clean: its first cell was [{count}] and printed {printed!r}"
-        )
+async def _check(recipe: Recipe, image: Image, backend: Backend, size: Size, staging: Path) -> None:
+    @contextlib.asynccontextmanager
+    async def clone() -> AsyncIterator[Link]:
+        with scratch.folder(image.boot.home) as work:
+            hardware = Hardware(size, staging / "memory", image.root / "rootfs", (work / "1", work / "2"))
+            for disk in hardware.disks:
+                sparse.copy(staging / "disk", disk)
+            machine = await backend.restore(hardware, State((staging / "devices").read_bytes()))
+            async with _linked(machine, stopped=True) as link:
+                yield link
+
+    async with clone() as link:
+        generators = await checks.first_clone(link)
+    async with clone() as link:
+        await checks.second_clone(link, recipe, generators)
 
 
 @contextlib.asynccontextmanager
@@ -163,7 +174,7 @@ async def _linked(machine: Machine, *, stopped: bool = False) -> AsyncIterator[L
             await machine.proceed()
         await link.dial(await machine.open_link(warmup.PATIENCE), warmup.PATIENCE)
         yield link
-    except (LinkError, TimeoutError) as error:
+    except (GuestError, LinkError, TimeoutError) as error:
         await machine.kill()
         cause = str(error) or f"a step took over {warmup.PATIENCE} s"
         raise BuildError(f"the guest failed: {cause}\n{machine.jail.last_words(25)}") from error

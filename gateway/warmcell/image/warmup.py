@@ -2,27 +2,38 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from warmcell import text
 from warmcell.errors import BuildError
 from warmcell.image import identity
 from warmcell.image.recipe import Recipe
+from warmcell.image.shelf import Progress
 from warmcell.machine.link import Link
-from warmcell.message import Message
+from warmcell.message import Message, decode
 from warmcell_guest import media
-from warmcell_guest.wire import Lane
+from warmcell_guest.wire import MIB, Lane
+
+T = TypeVar("T")
 
 PATIENCE = 900  # seconds for one cell, which under emulation may import a great deal
 
 _EXERCISES = ("import os; print('warm'); os.system('true')", "[1, {'a': 2.5}]")
 _COMPLETIONS = ("os.pa", "zi")  # IPython completes an attribute itself, and a name with Jedi
 _TRACEBACK = "def fail(): return 1 / 0\nfail()"
-_FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up()"
+_FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up({!r})"
 
 
 def inputs(recipe: Recipe) -> object:
-    return [recipe.preload, recipe.ready_cells, _EXERCISES, _COMPLETIONS, _TRACEBACK, _FORGET]
+    return [
+        recipe.preload,
+        recipe.hooks,
+        recipe.shared_generators,
+        _EXERCISES,
+        _COMPLETIONS,
+        _TRACEBACK,
+        _FORGET,
+    ]
 
 
 async def greet(link: Link) -> dict[str, Any]:
@@ -35,18 +46,20 @@ async def greet(link: Link) -> dict[str, Any]:
     return info
 
 
-async def warm(link: Link, recipe: Recipe) -> None:
+async def warm(link: Link, recipe: Recipe, progress: Progress) -> None:
     for module in recipe.preload:
         await run(link, f"import {module}", f"importing {module}")
-    for cell in recipe.ready_cells:
+    for cell in recipe.hooks.cells("ready"):
         await run(link, cell, "the `ready` hook")
+    for name in await inspect(link, f"secrets(globals(), {recipe.preload})", list[str]):
+        progress(f"Warning: {text.one_line(name)} looks like a secret, and will be in every clone; use `env`")
     for cell in _EXERCISES:
         await run(link, cell, "the warm-up")
     await _request(link, "execute_request", _cell(_TRACEBACK))
     for code in _COMPLETIONS:
         await _request(link, "complete_request", {"code": code, "cursor_pos": len(code)})
     await identity.rehearse(link)
-    await run(link, _FORGET, "clearing the warm-up", silent=True)
+    await run(link, _FORGET.format(recipe.hooks.in_clones), "clearing the warm-up", silent=True)
     for call in ("changed_files", "cpu_seconds", "flush"):
         await link.call(call)
 
@@ -66,6 +79,14 @@ async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tupl
     return reply.get("execution_count", 0), printed
 
 
+async def inspect(link: Link, call: str, shape: type[T]) -> T:
+    """Call a function of the guest's `inspection`."""
+    _, printed = await run(
+        link, f"__import__('warmcell_guest.inspection').inspection.{call}", "an inspection"
+    )
+    return decode(printed.encode(), shape, "what an inspection found")
+
+
 def _cell(code: str) -> dict[str, object]:
     return {"code": code, "silent": False, "allow_stdin": False, "stop_on_error": False}
 
@@ -80,7 +101,7 @@ async def _request(link: Link, kind: str, content: Mapping[str, object]) -> tupl
             if output.parent_id != request.id:
                 continue
             if output.type == "stream":
-                printed = (printed + str(output.read(dict).get("text")))[-4096:]
+                printed = (printed + str(output.read(dict).get("text")))[-MIB:]
             elif output.type == "status" and output.read(dict).get("execution_state") == "idle":
                 break
         reply = Message.from_parts(Lane.SHELL, await link.receive(Lane.SHELL))

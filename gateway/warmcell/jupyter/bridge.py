@@ -18,8 +18,8 @@ import zmq.asyncio
 
 from warmcell import text, waiting
 from warmcell.errors import HostError, InvalidInput
-from warmcell.kernel import mail
-from warmcell.kernel.kernel import Kernel
+from warmcell.jupyter.sharing import Sharing
+from warmcell.kernel.voice import Voice
 from warmcell.message import Message, split
 from warmcell_guest.wire import Lane, Parts
 
@@ -51,13 +51,12 @@ class Endpoints:
 
 
 class Bridge:
-    def __init__(self, kernel: Kernel, endpoints: Endpoints) -> None:
+    def __init__(self, kernel: Sharing, endpoints: Endpoints) -> None:
         self.endpoints = endpoints
         self._digest = endpoints.signature_scheme.removeprefix("hmac-")
         if self._digest not in hashlib.algorithms_available:
             raise InvalidInput(f"{endpoints.signature_scheme!r} is no signature scheme; use hmac-sha256")
         self._kernel = kernel
-        self._client = kernel.clients.add()
         self._signatures: deque[bytes] = deque(maxlen=_REMEMBERED_SIGNATURES)
         self._context = zmq.asyncio.Context()
         self._sockets = {channel: self._socket(channel) for channel in CHANNELS}
@@ -75,8 +74,7 @@ class Bridge:
         ]
 
     async def close(self) -> None:
-        """Send what is waiting, such as a shutdown_reply, to those who are reading."""
-        self._client.close()
+        """Once the kernel is stopped: send what is waiting, such as a shutdown_reply, to those who read."""
         await asyncio.wait([self._sender], timeout=1)
         for task in (tasks := [self._sender, *self._listeners]):
             task.cancel()
@@ -126,10 +124,10 @@ class Bridge:
             except InvalidInput as error:
                 log.warning("dropped a message on %s: %s", lane.name.lower(), text.one_line(str(error)))
             else:
-                await mail.send(self._kernel, self._client, message)
+                await self._kernel.send(message)
 
     async def _send_all(self) -> None:
-        while message := await self._client.receive():
+        while message := await self._kernel.receive():
             parts = message.to_parts(self._sign(message.signed_parts))
             if message.lane is Lane.IOPUB:
                 await self._publish(parts)
@@ -156,8 +154,8 @@ class Bridge:
             event = await self._sockets["iopub"].recv()
             if event.startswith(b"\x01"):
                 content = {"subscription": event[1:].decode(errors="replace")}
-                welcome = self._kernel.life.voice.publish("iopub_welcome", content)
-                self._client.put(dataclasses.replace(welcome, route=[event[1:]]))
+                welcome = dataclasses.replace(Voice({}).publish("iopub_welcome", content), route=[event[1:]])
+                await self._publish(welcome.to_parts(self._sign(welcome.signed_parts)))
 
     async def _echo_heartbeats(self) -> None:
         socket = self._sockets["hb"]

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tempfile
+import urllib.parse
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,16 @@ def name_for(image: str) -> str:
     return NAME if image == "default" else f"{NAME}-{image}"
 
 
-def spec(image: str | None = None, python: str = "python") -> dict[str, Any]:
+def spec(image: str | None = None, python: str = "python", url: str | None = None) -> dict[str, Any]:
     """With no `image`, the settings choose. jupyter_client reads "python" as its own interpreter."""
     argv = [python, "-P", "-m", "warmcell.jupyter.launcher", "-f", "{connection_file}"]
+    config = {name: value for name, value in (("image", image), ("url", url)) if value}
     return {
-        "argv": argv + (["--image", image] if image else []),
+        "argv": argv + [word for name, value in config.items() for word in (f"--{name}", value)],
         "display_name": "Python (warmcell)" if image in (None, "default") else f"Python (warmcell: {image})",
         "language": "python",
         "interrupt_mode": "signal",
-        "metadata": {
-            "kernel_provisioner": {"provisioner_name": NAME, "config": {"image": image} if image else {}}
-        },
+        "metadata": {"kernel_provisioner": {"provisioner_name": NAME, "config": config}},
     }
 
 
@@ -40,12 +40,15 @@ def logos() -> list[Path]:
     return []
 
 
-def install(name: str, image: str | None) -> str:
+def install(name: str, image: str | None, url: str | None) -> str:
     """Install for this user, and return where."""
     from jupyter_client.kernelspec import KernelSpecManager
 
     # A Jupyter in another environment hides a spec whose provisioner it lacks. The launcher needs none.
-    portable = {**spec(image, sys.executable), "metadata": {}}
+    portable: dict[str, Any] = spec(image, sys.executable, url) | (
+        {} if sys.platform == "win32" else {"metadata": {}}
+    )
+    portable["display_name"] += f" on {urllib.parse.urlsplit(url).netloc}" if url else ""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.json").write_text(json.dumps(portable, indent=2) + "\n")
         for logo in logos():

@@ -14,7 +14,7 @@ import msgspec
 from warmcell import waiting
 from warmcell.errors import InvalidInput, WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
-from warmcell.jupyter.local import LocalKernel
+from warmcell.jupyter.served import Served
 from warmcell.message import decode
 from warmcell.settings import Settings
 
@@ -43,36 +43,44 @@ def read_endpoints(path: Path) -> Endpoints:
 async def serve(settings: Settings, endpoints: Endpoints) -> int:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
-    local: LocalKernel | None = None
+    served: Served | None = None
 
     async def interrupt() -> None:
-        if local:
+        if served:
             with contextlib.suppress(WarmcellError):
-                await local.kernel.signal()
+                await served.upstream.signal(signal.SIGINT)
 
     async def follow_parent() -> None:
+        parent = int(os.environ.get("JPY_PARENT_PID") or os.getppid())
         with contextlib.suppress(ProcessLookupError):
-            await waiting.readable(os.pidfd_open(int(os.environ.get("JPY_PARENT_PID") or os.getppid())))
+            if sys.platform == "linux":
+                await waiting.readable(os.pidfd_open(parent))
+            else:
+                while True:
+                    os.kill(parent, 0)
+                    await asyncio.sleep(1)
         task.cancel()
 
-    loop.add_signal_handler(signal.SIGINT, lambda: waiting.spawn(interrupt()))
-    loop.add_signal_handler(signal.SIGTERM, task.cancel)
-    waiting.spawn(follow_parent())
-    local = await LocalKernel.start(settings, endpoints)
+    if sys.platform != "win32":  # there, use the provisioner: Jupyter has no signals to send
+        loop.add_signal_handler(signal.SIGINT, lambda: waiting.spawn(interrupt()))
+        loop.add_signal_handler(signal.SIGTERM, task.cancel)
+        waiting.spawn(follow_parent())
+    served = await Served.start(settings, endpoints, Path.cwd())
     try:
-        return await local.wait()
+        return await served.wait()
     finally:
-        await local.close()
+        await served.close()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-f", dest="connection_file", type=Path, required=True)
     parser.add_argument("--image")
+    parser.add_argument("--url")
     arguments, _ = parser.parse_known_args()  # clients add options that are meant for ipykernel
     logging.basicConfig(level=logging.INFO, format="warmcell: %(message)s")
     try:
-        settings = Settings.load({"image": arguments.image})
+        settings = Settings.load({"image": arguments.image, "url": arguments.url})
         code = asyncio.run(serve(settings, read_endpoints(arguments.connection_file)))
     except asyncio.CancelledError:
         code = -signal.SIGTERM

@@ -1,43 +1,62 @@
-"""A kernel on this host, behind its ZMQ bridge."""
+"""A kernel on this host."""
 
 from typing import Self
 
-from warmcell import waiting
 from warmcell.image.prepare import prepare
-from warmcell.jupyter.bridge import Bridge, Endpoints
-from warmcell.kernel.kernel import Kernel
+from warmcell.jupyter.upstream import Upstream
+from warmcell.kernel import files, mail
+from warmcell.kernel.kernel import RESTART_GRACE, Kernel
 from warmcell.kernel.lifecycle import State
+from warmcell.message import Message
+from warmcell.models import Refresh
 from warmcell.settings import Settings
+from warmcell.workspace import Change, Sink
 
 
-class LocalKernel:
-    def __init__(self, kernel: Kernel, bridge: Bridge) -> None:
+class Local(Upstream):
+    def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        self.bridge = bridge
+        self.changes = kernel.changes
+        self.disk_mib = kernel.template.size.disk_mib
+        self._client = kernel.clients.add()
 
     @classmethod
-    async def start(cls, settings: Settings, endpoints: Endpoints, kernel_id: str | None = None) -> Self:
-        """If this fails or is cancelled, nothing is left behind."""
-        kernel = Kernel(await prepare(settings), idle_suspend=settings.idle_suspend, id=kernel_id)
-        await kernel.start()
-        try:
-            return cls(kernel, Bridge(kernel, endpoints))
-        except BaseException:
-            await kernel.stop()
-            raise
+    async def start(cls, settings: Settings, kernel_id: str | None, *, share: bool) -> Self:
+        local = cls(Kernel(await prepare(settings), idle_suspend=settings.idle_suspend, id=kernel_id))
+        local.kernel.share_with = local._client.id.decode() if share else None
+        await local.kernel.start()
+        return local
 
     @property
     def exit_code(self) -> int | None:
-        """None while the kernel is alive, asleep or not. Any thread may ask."""
         return self.kernel.exit_code if self.kernel.state is State.DEAD else None
 
-    async def wait(self) -> int:
-        await self.kernel.changes.until(lambda: self.exit_code is not None)
-        return self.kernel.exit_code
+    async def send(self, message: Message) -> None:
+        await mail.send(self.kernel, self._client, message)
 
-    async def close(self) -> None:
-        async def both() -> None:
-            await self.kernel.stop()
-            await self.bridge.close()
+    async def receive(self) -> Message | None:
+        return await self._client.receive()
 
-        await waiting.uninterrupted(both())
+    async def signal(self, number: int) -> None:
+        await self.kernel.signal(number)
+
+    async def halt(self, *, restarting: bool) -> None:
+        await self.kernel.halt(RESTART_GRACE if restarting else 0)
+
+    async def restart(self) -> None:
+        await self.kernel.restart()
+
+    async def stop(self) -> None:
+        await self.kernel.stop()
+
+    async def is_awake(self) -> bool:
+        return self.kernel.state is State.RUNNING
+
+    async def refresh(self, news: Refresh) -> None:
+        await files.refresh(self.kernel, news)
+
+    async def written(self) -> list[Change]:
+        return await files.changed(self.kernel, "share")
+
+    async def fetch(self, path: str, sink: Sink) -> None:
+        await files.read(self.kernel, path, sink)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import signal
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -14,11 +15,9 @@ from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
 from warmcell import background
-from warmcell.errors import KernelDead, LinkError
+from warmcell.errors import WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
-from warmcell.jupyter.local import LocalKernel
-from warmcell.kernel.kernel import RESTART_GRACE
-from warmcell.machine import scratch
+from warmcell.jupyter.served import Served
 from warmcell.settings import Settings
 
 
@@ -29,9 +28,10 @@ class WarmcellProvisioner(KernelProvisionerBase):
         self, *, kernel_id: str, kernel_spec: Any, parent: KernelManager, **settings: object
     ) -> None:
         super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
-        self.local: LocalKernel | None = None
+        self.served: Served | None = None
         self._manager = parent
         self._settings = settings
+        self._folder = Path()
         self._launched = False
 
     @property
@@ -39,14 +39,15 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return self._launched
 
     async def pre_launch(self, **kwargs: Any) -> dict[str, Any]:
-        # The host's environment, folder and command line have no meaning in a VM, and stay out of it.
+        self._folder = Path(kwargs.get("cwd") or ".").absolute()
+        # The host's environment and command line have no meaning in a VM, and stay out of it.
         return {"cmd": []}
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         try:
             await background.call(self._launch())
-            assert self.local is not None
-            self.connection_info = self._announce(self.local.bridge.endpoints)
+            assert self.served is not None
+            self.connection_info = self._announce(self.served.bridge.endpoints)
         except BaseException:
             await self.cleanup()  # the manager does not, after a launch that failed
             raise
@@ -54,22 +55,22 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return self.connection_info
 
     async def poll(self) -> int | None:
-        return self.local.exit_code if self.local else 0
+        return self.served.upstream.exit_code if self.served else 0
 
     async def wait(self) -> int | None:
-        code = await background.call(self.local.wait()) if self.local else 0
+        code = await background.call(self.served.wait()) if self.served else 0
         self._launched = False
         return code
 
     async def send_signal(self, signum: int) -> None:
         # A manager interrupts before every shutdown, which is no reason to wake a kernel.
-        if self.local and not (signum == signal.SIGINT and self._manager.shutting_down):
-            with contextlib.suppress(KernelDead, LinkError):
-                await background.call(self.local.kernel.signal(signum))
+        if self.served and not (signum == signal.SIGINT and self._manager.shutting_down):
+            with contextlib.suppress(WarmcellError):
+                await background.call(self.served.upstream.signal(signum))
 
     async def shutdown_requested(self, restart: bool = False) -> None:
-        if self.local:
-            await background.call(self.local.kernel.halt(RESTART_GRACE if restart else 0))
+        if self.served:
+            await background.call(self.served.halt(restarting=restart))
 
     async def kill(self, restart: bool = False) -> None:
         # `restart` is not to be trusted here, so the files stay until `cleanup`.
@@ -86,23 +87,23 @@ class WarmcellProvisioner(KernelProvisionerBase):
         """A manager unlinks IPC sockets even for a restart. Binding again would drop the clients that
         are connected, so each socket has a second name to be linked back from.
         """
-        if self.local:
-            for path in self.local.bridge.endpoints.paths:
+        if self.served:
+            for path in self.served.bridge.endpoints.paths:
                 with contextlib.suppress(FileExistsError):
                     path.hardlink_to(f"{path}.kept")
-            await self.local.kernel.restart()
+            await self.served.upstream.restart()
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
-            self.local = await LocalKernel.start(settings, self._endpoints(), self.kernel_id)
-            for path in self.local.bridge.endpoints.paths:
+            self.served = await Served.start(settings, self._endpoints(), self._folder, self.kernel_id)
+            for path in self.served.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
                 Path(f"{path}.kept").hardlink_to(path)
 
     async def _close(self) -> None:
-        if local := self.local:
-            self.local = None
-            await local.close()
-            for path in local.bridge.endpoints.paths:
+        if served := self.served:
+            self.served = None
+            await served.close()
+            for path in served.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
 
     def _endpoints(self) -> Endpoints:
@@ -110,7 +111,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
         manager, session = self._manager, self._manager.session
         ports = {channel: getattr(manager, f"{channel}_port") for channel in CHANNELS}
         transport, ip = str(manager.transport), manager.ip
-        if transport == "tcp" and ip == localhost() and not any(ports.values()):
+        if transport == "tcp" and ip == localhost() and not any(ports.values()) and sys.platform == "linux":
             transport, ip = "ipc", str(_socket_folder() / uuid.uuid4().hex[:12])
         if transport == "ipc":
             ports = {channel: ports[channel] or number for number, channel in enumerate(CHANNELS, start=1)}
@@ -128,6 +129,8 @@ class WarmcellProvisioner(KernelProvisionerBase):
 @functools.cache
 def _socket_folder() -> Path:
     """Private, and with a short path: a socket's may have only 107 bytes."""
+    from warmcell.machine import scratch
+
     folder = Path(
         tempfile.mkdtemp(prefix="warmcell-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")
     )

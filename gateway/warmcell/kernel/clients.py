@@ -1,6 +1,7 @@
 """A kernel's clients, each with a bounded inbox. The fullest inbox sets the pace of the guest's output."""
 
 import dataclasses
+import hashlib
 import os
 from collections import deque
 
@@ -13,6 +14,11 @@ MAX_REPLAY = 16 * MIB
 PATIENCE = 60.0  # seconds that a client with a full inbox may go without taking any message
 
 _OVERHEAD = 1024  # what a Message costs us beyond its bytes
+
+
+def id_for(session: str) -> bytes:
+    """A WebSocket's client has an id that follows from its session, and is the same on a later gateway."""
+    return hashlib.sha256(session.encode()).hexdigest()[:16].encode()
 
 
 class Client:

@@ -136,7 +136,7 @@ class _Run:
         execution = self._collector.finish()
         if self._collector.idle and self._collector.replied:
             with contextlib.suppress(KernelDead, LinkError, Unavailable):
-                execution.files = await files.changed(self._kernel)
+                execution.files = [change.path for change in await files.changed(self._kernel)]
         elif self._kernel.retired:
             raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:

@@ -7,20 +7,29 @@ import contextlib
 import errno
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from typing import Literal
+
+import msgspec
 
 from warmcell import waiting, workspace
 from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, WarmcellError
 from warmcell.kernel.kernel import Kernel
-from warmcell.workspace import Entry, Sink
+from warmcell.models import Refresh
+from warmcell.workspace import Change, Entry, Sink
 from warmcell_guest.wire import FILE_CHUNK, MIB
 
 MAX_ENTRIES = 100_000
 
 
-async def changed(kernel: Kernel) -> list[str]:
-    """The files that were created or changed since the last call."""
+async def changed(kernel: Kernel, since: Literal["cell", "share"] = "cell") -> list[Change]:
+    """The files that were created or changed since the last call with this `since`."""
     async with kernel.awake() as link:
-        return await link.ask("changed_files", list[str])
+        return await link.ask("changed_files", list[Change], since=since)
+
+
+async def refresh(kernel: Kernel, news: Refresh) -> None:
+    async with kernel.awake() as link:
+        await link.call("refresh", **msgspec.structs.asdict(news))
 
 
 async def entries(kernel: Kernel, path: str) -> list[Entry]:

@@ -50,6 +50,7 @@ class Kernel:
         self.template = template
         self.idle_suspend = idle_suspend
         self.env = dict(env or {})
+        self.share_with: str | None = None  # the id of a client that shares a folder with it
         self.state = State.STARTING
         self.cause_of_death = ""
         self.exit_code = 0
@@ -273,7 +274,7 @@ class Kernel:
             if self.stopped:
                 raise KernelDead("it was stopped")
             with self._keeper.timing("start"):
-                await self.life.begin(self.env)
+                await self.life.begin(self.env, self.share_with)
         except Exception as error:
             await self.life.end()
             self._die(f"it could not start: {error}", 1)

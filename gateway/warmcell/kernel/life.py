@@ -6,6 +6,7 @@ A Life knows how to do each step. When a step may be taken is the Kernel's busin
 import asyncio
 import contextlib
 import copy
+import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -27,10 +28,13 @@ from warmcell.kernel.voice import Voice
 from warmcell.machine.base import Machine, State
 from warmcell.machine.link import Link
 from warmcell.message import Message
+from warmcell_guest.media import FILE_REQUEST
 from warmcell_guest.wire import Lane, Parts
 
 if TYPE_CHECKING:
     from warmcell.kernel.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
 
 _HALT_PATIENCE = 10.0
 _JUPYTER_LANES = [lane for lane in Lane if lane is not Lane.AGENT]
@@ -78,10 +82,12 @@ class Life:
         await identity.rehearse(self.link)
         await warmup.limber(self.link)
 
-    async def begin(self, env: Mapping[str, str]) -> None:
+    async def begin(self, env: Mapping[str, str], share_with: str | None) -> None:
         if not self.machine:
             await self._clone()
-        await identity.confer(self.link, session=self.voice.session, env=env, used_disk=self._used_disk)
+        await identity.confer(
+            self.link, session=self.voice.session, env=env, used_disk=self._used_disk, share_with=share_with
+        )
         self._attend()
 
     async def suspend(self) -> None:
@@ -108,6 +114,7 @@ class Life:
                 await identity.renew(
                     self.link, session=self.voice.session, keep_random_state=renewal != "all"
                 )
+            await self._resume_hook()
         self._attend()
 
     async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> Memento:
@@ -156,6 +163,7 @@ class Life:
     async def _stopped(self) -> AsyncIterator[State]:
         """The guest runs on afterwards, unless the block has killed its machine."""
         assert self.machine is not None
+        await self._hook("on_suspend")
         await self.link.call("flush")  # so that the disk is whole without the memory
         await self.link.quiesce()
         try:
@@ -169,12 +177,23 @@ class Life:
             if self.machine and not self.over:
                 with self._fatal():
                     await self._go_on()
+                    await self._resume_hook()
 
     async def _go_on(self) -> None:
         assert self.machine is not None
         await self.machine.proceed()
         await self.link.dial(await self.machine.open_link())
         await self.link.call("wake", now_ns=time.time_ns())
+
+    async def _hook(self, name: str) -> None:
+        if name in self._template.artifact.facts["hooks"]:
+            await self.link.call("hook", hook=name)
+
+    async def _resume_hook(self) -> None:
+        try:
+            await self._hook("on_resume")
+        except GuestError as error:  # no reason to take the user's variables away
+            log.warning("kernel %s: %s", self._kernel_id, error)
 
     async def _write(self, state: State, folder: Path, kernel_id: str) -> Memento:
         salt = os.urandom(32)
@@ -217,10 +236,13 @@ class Life:
         try:
             message = Message.from_parts(lane, parts)
             self.activity.received(message)
+            recipients = self._clients.deliver(message)
+            if message.type == FILE_REQUEST and not recipients and self.link.has_room(lane):
+                self.link.send(lane, self.voice.no_such_file(message).to_parts())  # in a fork, say
         except InvalidInput as error:
             raise self.link.reject(error) from None
         self.link.changes.notify()
-        return self._clients.deliver(message)
+        return recipients
 
     async def _kill_machine(self) -> None:
         if self.machine:

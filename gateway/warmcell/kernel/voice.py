@@ -1,5 +1,6 @@
 """What the host says in the kernel's name: when it is asleep, when it has died, and when it starts."""
 
+import errno
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +9,16 @@ import msgspec
 
 from warmcell.kernel.activity import Activity
 from warmcell.message import Message
+from warmcell_guest.media import FILE_REPLY
 from warmcell_guest.wire import Lane
 
 
 class _CommQuery(msgspec.Struct):
     target_name: str | None = None
+
+
+class _FileRequest(msgspec.Struct):
+    id: int
 
 
 class Voice:
@@ -47,6 +53,10 @@ class Voice:
     def acknowledge_shutdown(self, request: Message, restart: bool) -> list[Message]:
         content = {"status": "ok", "restart": restart}
         return self._exchange(request, content, self.publish("shutdown_reply", content, request.header))
+
+    def no_such_file(self, request: Message) -> Message:
+        content = {"id": request.read(_FileRequest).id, "errno": errno.ENOENT}
+        return Message.new(Lane.STDIN, FILE_REPLY, content, session=self.session)
 
     def refuse(self, request: Message, error: Exception) -> list[Message]:
         content = {"status": "error", "execution_count": 0, **_describe(error)}

@@ -189,7 +189,9 @@ def host_programs(read_only: Mapping[str, Path] = {}, **rest: Any) -> Confinemen
 
 
 def refusal(cause: str) -> HostError:
-    if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and not _is_root():
+    if "source path" in cause and "Permission denied" in cause:
+        fix = "keep `home` and `state_dir` out of other users' private folders, which a jail cannot enter"
+    elif _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1" and not _is_root():
         fix = "AppArmor keeps bubblewrap from making user namespaces: add the profile in docs/security.md"
     elif _sysctl("kernel.unprivileged_userns_clone") == "0" and not _is_root():
         fix = "turn on user namespaces: sudo sysctl kernel.unprivileged_userns_clone=1"

@@ -29,9 +29,7 @@ async def create(settings: Settings, wanted: NewKernel) -> Handle:
     if (key := (os.getpid(), settings)) not in _fleets:
         _fleets[key] = Fleet(settings, Store(scratch.new_folder(settings.home), settings.home), durable=False)
         await _fleets[key].load()
-    return Embedded(
-        _fleets[key], (await _fleets[key].create(_OWNER, settings.image, wanted.env or {}, wanted)).record.id
-    )
+    return Embedded(_fleets[key], (await _fleets[key].create(_OWNER, settings.image, wanted)).record.id)
 
 
 def connect(id: str) -> Handle:

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import msgspec
 
-from warmcell import errors, workspace
-from warmcell.client import Client, encode
+from warmcell import errors
+from warmcell.client import Client, encode, file_route
 from warmcell.execution import Execution, Listener
 from warmcell.jupyter import kernelspec
 from warmcell.message import decode
@@ -77,22 +77,13 @@ class Remote(Handle):
         await self._client.send("DELETE", self.id, "checkpoints", name)
 
     async def write_file(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        await self._client.send("PUT", *self._file(path), content=chunks)
+        await self._client.send("PUT", *file_route(self.id, path), content=chunks)
 
     async def fetch(self, path: str, write: Sink | None) -> list[Entry] | None:
-        async with self._client.stream("GET", *self._file(path)) as answer:
-            if answer.headers.get("Content-Type") == "application/json":
-                return decode(await answer.aread(), list[Entry], "the gateway's answer")
-            if write:
-                async for data in answer.aiter_bytes():
-                    write(data)
-        return None
+        return await self._client.fetch(self.id, path, write)
 
     async def remove_file(self, path: str) -> None:
-        await self._client.send("DELETE", *self._file(path))
-
-    def _file(self, path: str) -> tuple[str, ...]:
-        return self.id, "files", *workspace.relative(path, root=True).split("/")
+        await self._client.send("DELETE", *file_route(self.id, path))
 
 
 async def _lines(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

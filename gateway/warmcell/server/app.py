@@ -9,7 +9,18 @@ from typing import Any
 
 from tornado import httpserver, iostream, web
 
-from warmcell.server import base, cells, channels, files, kernels, kernelspecs, openapi, sessions, status
+from warmcell.server import (
+    base,
+    cells,
+    channels,
+    console,
+    files,
+    kernels,
+    kernelspecs,
+    openapi,
+    sessions,
+    status,
+)
 from warmcell.server.gateway import open_gateway
 from warmcell.settings import Settings
 from warmcell_guest.wire import MAX_MESSAGE, MIB, Lane
@@ -18,6 +29,8 @@ MAX_CONNECTIONS = 4096
 HEADER_PATIENCE = 60  # seconds that a connection may go without sending a request
 
 ROUTES: dict[str, type[base.Handler]] = {
+    "/": console.Page,
+    "/static/{filename}": console.Static,
     "/healthz": status.Health,
     "/metrics": status.Metrics,
     "/api/openapi.json": status.Schema,
@@ -37,6 +50,8 @@ ROUTES: dict[str, type[base.Handler]] = {
     "/api/kernels/{id}/tokens": kernels.KernelTokens,
     "/api/kernels/{id}/execute": cells.Execute,
     "/api/kernels/{id}/files/{path}": files.Files,
+    "/api/kernels/{id}/share/refresh": files.Refresh,
+    "/api/kernels/{id}/share/changes": files.Changes,
     "/api/kernels/{id}/channels": channels.Channels,
     "/api/sessions": sessions.Sessions,
     "/api/sessions/{session}": sessions.OneSession,
@@ -82,5 +97,7 @@ class _Server(httpserver.HTTPServer):
 
 
 def _pattern(base_path: str, path: str) -> str:
-    pattern = re.sub(r"{(\w+)}", r"(?P<\1>[^/]+)", path.removesuffix("/{path}").replace(".", r"\."))
+    pattern = re.sub(
+        r"{(\w+)}", r"(?P<\1>[^/]+)", path.removesuffix("/{path}").rstrip("/").replace(".", r"\.")
+    )
     return re.escape(base_path) + pattern + ("(?:/|$)(?P<path>.*)" if path.endswith("{path}") else "/?")

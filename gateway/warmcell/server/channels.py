@@ -4,12 +4,11 @@ import asyncio
 
 from tornado import websocket
 
-from warmcell import waiting
+from warmcell import framing, waiting
 from warmcell.errors import InvalidInput
 from warmcell.kernel import mail
 from warmcell.kernel.clients import MAX_REPLAY, Client
 from warmcell.message import Message
-from warmcell.server import framing
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 from warmcell_guest.wire import MIB

@@ -1,10 +1,9 @@
 """A kernel's WebSocket clients, by session id, so that one that reconnects gets what it missed."""
 
-import hashlib
 from collections.abc import Callable
 
 from warmcell.errors import LimitExceeded
-from warmcell.kernel.clients import Client, Clients
+from warmcell.kernel.clients import Client, Clients, id_for
 
 MAX_CONNECTED = 64
 MAX_AWAY = 4  # sessions for which output is kept; the one that left first is forgotten first
@@ -33,10 +32,7 @@ class Connections:
             client.set_away(True)
 
     def _new_client(self, session: str) -> Client:
-        """Its id follows from its session, so that a reply finds it under a later gateway too."""
-        return self._clients.add(
-            hashlib.sha256(session.encode()).hexdigest()[:16].encode() if session else None
-        )
+        return self._clients.add(id_for(session) if session else None)
 
     def check_room(self) -> None:
         if self.count >= MAX_CONNECTED:

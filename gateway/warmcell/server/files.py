@@ -1,16 +1,34 @@
-"""/api/kernels/{id}/files/{path}: bytes, streamed both ways at the pace of the slower side."""
+"""A kernel's files, streamed both ways at the pace of the slower side."""
 
 from tornado.iostream import StreamClosedError
 
-from warmcell import waiting
+from warmcell import models, waiting
 from warmcell.errors import WarmcellError
 from warmcell.kernel import files
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
-from warmcell.workspace import Entry
+from warmcell.workspace import Change, Entry
 from warmcell_guest.wire import MIB
 
 BYTES = "application/octet-stream"
+
+
+class Refresh(Handler):
+    @operation(
+        "Tell a kernel what has changed in the folder that is shared with it",
+        Access.KERNEL,
+        status=204,
+        takes=models.Refresh,
+    )
+    async def post(self, id: str) -> None:
+        await files.refresh(self.member.kernel, self.body(models.Refresh))
+        self.reply()
+
+
+class Changes(Handler):
+    @operation("Take the next of the files that a kernel has written", Access.KERNEL, list[Change])
+    async def post(self, id: str) -> None:
+        self.reply(await files.changed(self.member.kernel, "share"))
 
 
 class Files(Handler):

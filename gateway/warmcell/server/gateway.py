@@ -55,7 +55,7 @@ class Gateway:
 
     async def create_kernel(self, caller: Token, wanted: models.NewKernel) -> Member:
         image = self.image_for(wanted.name or self.default_kernelspec)
-        return await self.fleet.create(caller.owner, image, wanted.env or {}, wanted)
+        return await self.fleet.create(caller.owner, image, wanted)
 
     def connections(self, member: Member) -> Connections:
         if member not in self._connections:

@@ -31,11 +31,12 @@ def encode_v1(message: Message) -> bytes:
     return b"".join([struct.pack(f"<{count + 1}Q", count, *offsets), *parts])
 
 
-def decode_v1(frame: bytes | str) -> Message:
+def decode_v1(frame: bytes | str, *, from_kernel: bool = False) -> Message:
     if isinstance(frame, str):
         raise InvalidInput(f"{V1} has only binary frames")
     parts = _cut(frame, _offsets(frame, "<Q"))
-    return Message.parse(_lane(b"".join(parts[:1]).decode(errors="replace")), [], parts[1:])
+    channel = b"".join(parts[:1]).decode(errors="replace")
+    return Message.parse(Lane.IOPUB if from_kernel and channel == "iopub" else _lane(channel), [], parts[1:])
 
 
 def encode_legacy(message: Message) -> tuple[bytes, bool]:

@@ -1,0 +1,64 @@
+"""Stands in front of pip. With no network, pip would take a long time to say something unhelpful."""
+
+import contextlib
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+ADVICE = """This kernel has no network, so pip cannot fetch {}.
+To add a package, list it in a recipe, as in python = ["{}"], and on the host run:
+    warmcell image build --recipe FILE
+Or put its wheel in the kernel's folder, and run: %pip install ./NAME.whl"""
+
+_HARMLESS = {
+    "-q",
+    "-qq",
+    "-qqq",
+    "--quiet",
+    "-U",
+    "--upgrade",
+    "--user",
+    "--no-cache-dir",
+    "--no-deps",
+    "--pre",
+}
+
+
+def main() -> int:
+    command, *arguments = sys.argv[1:] or [""]
+    wanted = _by_name(arguments) if command == "install" else None
+    if wanted:
+        if missing := [name for name in wanted if not _is_installed(name)]:
+            print(ADVICE.format(", ".join(missing), missing[0]), file=sys.stderr)
+        else:
+            print("Requirement already satisfied:", ", ".join(wanted))
+        return int(bool(missing))
+    from pip._internal.cli.main import main as pip
+
+    status: int = pip()
+    if status and command == "install":
+        print(ADVICE.format("what is not in the image", "NAME"), file=sys.stderr)
+    return status
+
+
+def _by_name(arguments: list[str]) -> list[str] | None:
+    """What is asked for, unless there is anything in the arguments for pip itself to do."""
+    if arguments[-2:-1] in (["-r"], ["--requirement"]) and os.path.isfile(arguments[-1]):
+        lines = (line.partition("#")[0].strip() for line in Path(arguments[-1]).read_text().splitlines())
+        arguments = [*arguments[:-2], *filter(None, lines)]
+    names = [argument for argument in arguments if argument not in _HARMLESS]
+    return (
+        None
+        if any(name.startswith("-") or name.endswith(".whl") or "/" in name or name == "." for name in names)
+        else names
+    )
+
+
+def _is_installed(text: str) -> bool:
+    with contextlib.suppress(ValueError, importlib.metadata.PackageNotFoundError):
+        wanted = Requirement(text)
+        return wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
+    return False

@@ -1,0 +1,28 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from helpers import DEADLINE
+
+expect.set_options(timeout=DEADLINE * 1000)
+
+
+@pytest.fixture
+def page(request, tmp_path):
+    """Chromium, which can resolve no name. Set SCREENSHOTS to a folder to keep what `shoot` takes."""
+    with sync_playwright() as playwright:
+        arguments = [
+            "--disable-background-networking",
+            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        ]
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
+        opened = browser.new_page(viewport={"width": 1280, "height": 820})
+        opened.set_default_timeout(DEADLINE * 1000)
+        folder = Path(os.environ.get("SCREENSHOTS", tmp_path))
+        opened.shoot = lambda name: opened.screenshot(path=folder / f"{name}.png")
+        yield opened
+        opened.shoot(request.node.name)
+        browser.close()

@@ -1,0 +1,178 @@
+"""The notebook's folder, with the kernel on this host and on a gateway."""
+
+import os
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from helpers import DEADLINE, next_output, output_of
+from warmcell.jupyter.folder import Folder, Question
+
+
+@pytest.fixture(params=["local", "remote"])
+def begin(request, launch, tmp_path):
+    config = {}
+    if request.param == "remote":
+        gateway = request.getfixturevalue("gateway")
+        config = {"url": gateway.url, "token": gateway.token}
+    return lambda folder=tmp_path, **more: launch(config | more, cwd=folder)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_files_and_modules_are_there_as_they_are_now(begin, tmp_path):
+    (tmp_path / "data.csv").write_text("n\n1\n2\n")
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg/first.py").write_text("x = 1")
+    manager, client = begin()
+    read = "import os, pandas as pd, pkg.first\n"
+    read += "print(pd.read_csv('data.csv').n.sum(), os.path.exists('later é'))"
+    assert output_of(client, read + "\ntry: import helpers\nexcept ImportError: pass") == "3 False\n"
+    (tmp_path / "data.csv").write_text("n\n5\n2\n")
+    for name in ("helpers.py", "pkg/second.py", "later é"):
+        (tmp_path / name).write_text("x = 2")
+    assert output_of(client, read) == "7 True\n"
+    assert (
+        output_of(client, "import helpers, pkg.second; print(helpers.x, pkg.second.x)\n!cat later*")
+        == "2 2\nx = 2"
+    )
+    manager.restart_kernel()
+    (tmp_path / "later é").unlink()
+    assert output_of(client, read) == "7 False\n"
+    assert not (tmp_path / "warmcell-out").exists()
+
+
+def test_hidden_files_and_links_that_leave_are_never_shared(begin, tmp_path):
+    (folder := tmp_path / "notebooks").mkdir()
+    (folder / ".git").mkdir()
+    for path in (folder / ".env", folder / ".git/config", tmp_path / "outside", folder / "plain"):
+        path.write_text(path.name)
+    for name, target in {
+        "a": "../outside",
+        "b": ".env",
+        "c": "..",
+        "d": ".git",
+        "e": "e",
+        "fine": "plain",
+    }.items():
+        (folder / name).symlink_to(target)
+    os.mkfifo(folder / "pipe")
+    _, client = begin(folder)
+    names = [".env", ".git/config", "a", "b", "c/outside", "d/config", "e", "pipe", "../outside"]
+    code = (
+        f"import os; print(sorted(os.listdir()), list(filter(os.path.lexists, {names})), open('fine').read())"
+    )
+    assert output_of(client, code) == "['fine', 'plain'] [] plain\n"
+
+
+def test_a_huge_folder_is_not_read_until_it_is_used(launch, tmp_path, monkeypatch):
+    subprocess.run(
+        "mkdir many; cd many; seq 100000 | xargs touch; truncate -s 10G ../big",
+        shell=True,
+        cwd=tmp_path,
+        check=True,
+    )
+    with (tmp_path / "big").open("ab") as big:
+        big.write(b"end")
+    asked, answer = [], Folder.answer
+    monkeypatch.setattr(
+        Folder, "answer", lambda folder, question: asked.append(question) or answer(folder, question)
+    )
+    _, client = launch(cwd=tmp_path)
+    assert (output_of(client, "print(1)"), [question for question in asked if question.op != "stat"]) == (
+        "1\n",
+        [],
+    )
+    code = (
+        "import os; big = open('big', 'rb'); big.seek(10 << 30); print(big.read(), len(os.listdir('many')))"
+    )
+    assert output_of(client, code) == "b'end' 100000\n"
+    assert len(asked) < 50
+
+
+def test_what_is_written_comes_back_by_the_end_of_the_cell_and_overwrites_nothing(begin, tmp_path):
+    (tmp_path / "warmcell-out").mkdir()
+    mine = {"data.csv": "mine", "doomed": "mine", "warmcell-out/report.txt": "an earlier run's"}
+    for name, content in mine.items():
+        (tmp_path / name).write_text(content)
+    _, client = begin()
+    script = "echo -n + >>data.csv; rm doomed; mkdir -p d .git; echo -n $n >report.txt; "
+    script += "echo -n x >d/run; chmod +x d/run"
+    for n in (1, 2):
+        client.execute(
+            f"%%bash\nn={n}; {script}; touch .env .git/config; ln -sf /etc/passwd link; true",
+            reply=True,
+            timeout=DEADLINE,
+        )
+        written = {"data.csv": "mine" + "+" * n, "report-2.txt": str(n), "d/run": "x"}
+        assert files_in(tmp_path) == mine | {
+            f"warmcell-out/{name}": content for name, content in written.items()
+        }
+    assert not os.access(tmp_path / "warmcell-out/d/run", os.X_OK)
+
+
+def test_writing_in_place(begin, tmp_path):
+    (folder := tmp_path / "notebooks").mkdir()
+    (folder / "out").symlink_to(tmp_path)
+    (folder / "notes").write_text("old")
+    sqlite3.connect(folder / "read.db").executescript("create table t (n)")
+    untouched = (folder / "read.db").stat()
+    _, client = begin(folder, workspace="write")
+    told = output_of(
+        client,
+        "import sqlite3; sqlite3.connect('read.db').execute('select * from t')\n"
+        "!echo -n new >notes; mkdir out; touch out/x",
+    )
+    assert ((folder / "notes").read_text(), (folder / "read.db").stat().st_ino) == ("new", untouched.st_ino)
+    assert ("did not save out/x: its folder here is a link" in told, (tmp_path / "x").exists()) == (
+        True,
+        False,
+    )
+    (folder / "notes").write_text("edited by the user")
+    assert output_of(client, "print(open('notes').read())") == "edited by the user\n"
+
+
+def test_none_shares_nothing(begin, tmp_path):
+    (tmp_path / "data").write_text("d")
+    _, client = begin(workspace="none")
+    assert output_of(client, "import os; print(os.listdir()); open('new', 'w').close()") == "[]\n"
+    assert files_in(tmp_path) == {"data": "d"}
+
+
+def test_a_home_or_root_is_shared_only_when_asked_for(launch, tmp_path, monkeypatch):
+    (home := tmp_path / "ada").mkdir()
+    (home / "diary").write_text("dear")
+    monkeypatch.setattr(Path, "home", lambda: home)
+    for folder in (home, tmp_path, Path("/")):
+        _, client = launch(cwd=folder)
+        assert output_of(client, "import os; print(os.listdir())") == "[]\n"
+    client.execute("open('diary')")
+    assert 'set `workspace` to "read"' in next_output(client, "stream")["content"]["text"]
+    _, client = launch({"workspace": "read"}, cwd=home)
+    assert output_of(client, "print(open('diary').read())") == "dear\n"
+
+
+def test_what_comes_back_is_within_the_disk_quota(launch, tmp_path):
+    manager, client = launch(cwd=tmp_path)
+    manager.provisioner.served._sharing._room = 3 << 20  # as if nearly all of it had been used
+    told = output_of(client, "!truncate -s 2M a b; truncate -s 1T c")
+    assert ("did not save b: the files that came back" in told, "did not save c" in told) == (True, True)
+    assert os.listdir(tmp_path / "warmcell-out") == ["a"]
+
+
+@pytest.mark.parametrize(
+    "path", ["..", "../outside", "sub/../../outside", "/etc/passwd", "ours/key", "a\0", "/"]
+)
+def test_a_guest_that_has_been_taken_over_can_ask_for_nothing_more(tmp_path, path):
+    (tmp_path / "root/ours").mkdir(parents=True)
+    (tmp_path / "root/sub").mkdir()
+    for name in ("outside", "root/ours/key"):
+        (tmp_path / name).touch()
+    folder = Folder(tmp_path / "root", never=[tmp_path / "root/ours"])
+    assert [folder.answer(Question(1, op, path)) for op in ("stat", "list", "read")] == [
+        ({"id": 1, "errno": 2}, [])
+    ] * 3
