@@ -20,6 +20,7 @@ export class Scratchpad {
       matchBrackets: true,
       lineWrapping: true,
       viewportMargin: Infinity,
+      placeholder: "Python, to run in this kernel",
       screenReaderLabel: "Python code",
       extraKeys: {
         "Shift-Enter": submit,

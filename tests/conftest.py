@@ -29,13 +29,13 @@ def _own_jupyter_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_pins_are_left(settings):
+def _no_pins_are_left(settings, tmp_path_factory):
     """Or `prune` would keep old templates for ever, for state folders that are gone."""
-    before = set(settings.home.glob("pins/*"))
     yield
-    for path in set(settings.home.glob("pins/*")) - before:
-        if b"pytest" in path.read_bytes():
-            path.unlink()
+    for path in settings.home.glob("pins/*"):
+        with contextlib.suppress(FileNotFoundError):  # another worker's gateway may be stopping
+            if bytes(tmp_path_factory.getbasetemp()) + b"/" in path.read_bytes():
+                path.unlink()
 
 
 @pytest.fixture(scope="session", autouse=True)

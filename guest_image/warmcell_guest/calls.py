@@ -96,6 +96,7 @@ class Calls:
 
     def on_wake(self, *, now_ns: int) -> None:
         system.set_clock(now_ns)
+        self._workspace.share.ask_again()
 
     def on_flush(self) -> None:
         os.sync()

@@ -130,7 +130,7 @@ def _categories(axis: Any) -> dict[int, str]:
         return {}
     places = axis.get_majorticklocs()
     return {
-        int(at): name
+        round(at): name
         for at, name in zip(places, formatter.format_ticks(places), strict=True)
-        if at == int(at)
+        if abs(at - round(at)) < 1e-6
     }

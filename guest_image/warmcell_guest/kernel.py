@@ -52,6 +52,8 @@ def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
     history.session_number = 0  # the only one, and what IPython calls the current one in a range
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
+    # A stock kernel imports from its folder, after the standard library. Ours had none until now.
+    sys.path.insert(next(at for at, path in enumerate(sys.path) if path.endswith("-packages")), "")
     # Frozen objects are never scanned, so a clone's collector does not dirty the template's pages.
     gc.collect()
     gc.freeze()

@@ -87,6 +87,7 @@ def test_an_installed_kernelspec_holds_the_url_and_not_the_token(gateway, tmp_pa
     assert gateway.token not in (tmp_path / "kernels/far/kernel.json").read_text()
     with run_kernel(kernel_name="far") as client:
         assert (output_of(client, "print(1)"), len(vmms(gateway.process.pid))) == ("1\n", 1)
+    wait_for(lambda: gateway.http.get("/api/kernels").json() == [])  # though the launcher was killed
 
 
 def test_it_needs_nothing_of_linux(access, tmp_path):

@@ -1,4 +1,4 @@
-"""The tools root: Debian's VMMs, Linux kernel and file system tools, unpacked under `home`.
+"""The tools root: Debian's QEMU, Linux kernel and file system tools, unpacked under `home`.
 
 So every host runs the same VMM, and upgrading the host cannot strand a suspended kernel.
 """
@@ -21,7 +21,6 @@ PACKAGES = (
     "libjs-codemirror",  # the console's editor
     "linux-image-cloud-amd64",
     "qemu-system-x86",
-    "runsc",
     "util-linux",
 )
 _INPUTS = [fetch.SUITE, PACKAGES, "vmlinuz", "vmlinux"]

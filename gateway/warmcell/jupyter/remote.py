@@ -5,6 +5,8 @@ import contextlib
 import dataclasses
 import logging
 import signal
+import subprocess
+import sys
 import uuid
 from collections import deque
 from typing import Self
@@ -15,7 +17,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from warmcell import framing, waiting
 from warmcell.client import Client, encode
 from warmcell.errors import LimitExceeded, NotFound, Unauthorized, Unavailable, WarmcellError
-from warmcell.jupyter import kernelspec
+from warmcell.jupyter import kernelspec, undertaker
 from warmcell.jupyter.upstream import Upstream
 from warmcell.kernel.activity import Status
 from warmcell.kernel.voice import Voice
@@ -46,6 +48,16 @@ class Remote(Upstream):
         self._inbox: deque[Message] = deque()
         self._routes: dict[str, Parts] = {}  # a WebSocket has none, so ZMQ's wait here for the replies
         self._voice = Voice({})
+        self._undertaker = subprocess.Popen(
+            [sys.executable, "-I", "-S", undertaker.__file__],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # a signal to our process group must not reach it
+        )
+        assert self._undertaker.stdin is not None
+        self._undertaker.stdin.write(f"{client.url}/api/kernels/{self.id} {self._token}".encode())
         self._reader = waiting.spawn(self._stay_connected())
 
     @classmethod
@@ -117,6 +129,8 @@ class Remote(Upstream):
         except (WarmcellError, TimeoutError) as error:
             if not isinstance(error, NotFound):
                 log.warning("kernel %s is left on the gateway until it expires: %s", self.id, error)
+        with self._undertaker:
+            self._undertaker.kill()
         await self._client.close()
         self._stopped = True
         await self.halt(restarting=False)

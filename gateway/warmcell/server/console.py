@@ -19,6 +19,7 @@ _EDITOR = {
     "codemirror.css": "lib/codemirror.css",
     "codemirror.js": "lib/codemirror.js",
     "codemirror-python.js": "mode/python/python.js",
+    "codemirror-placeholder.js": "addon/display/placeholder.js",
     "codemirror-brackets.js": "addon/edit/matchbrackets.js",
 }
 
