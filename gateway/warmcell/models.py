@@ -98,7 +98,7 @@ class CheckpointModel(msgspec.Struct):
 
 
 class NewToken(msgspec.Struct, forbid_unknown_fields=True):
-    expires: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = 3600
+    expires: Annotated[float, msgspec.Meta(ge=1, le=86_400)] = 3600
 
 
 class TokenModel(msgspec.Struct):

@@ -1,7 +1,7 @@
 """Names in a kernel's /workspace, and data on its way there."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import BinaryIO, Literal
 
 import msgspec
@@ -10,6 +10,7 @@ from warmcell.errors import InvalidInput
 from warmcell_guest.wire import FILE_CHUNK
 
 MAX_PATH = 4000
+_MAX_PAGES, _LEAST_FULL_PAGE = 100, 50  # of changes; a page is full at 256 KiB of names
 
 Sink = Callable[[bytes], object]
 
@@ -39,6 +40,14 @@ def relative(path: str, *, root: bool = False) -> str:
     if not (shortest := "/".join(parts[path.startswith("/") :])) and not root:
         raise InvalidInput("give the name of a file in /workspace")
     return shortest
+
+
+async def all_changes(next_page: Callable[[], Awaitable[list[Change]]]) -> AsyncIterator[Change]:
+    for _ in range(_MAX_PAGES):
+        for change in (page := await next_page()):
+            yield change
+        if len(page) < _LEAST_FULL_PAGE:
+            return
 
 
 async def chunks(source: BinaryIO) -> AsyncIterator[bytes]:

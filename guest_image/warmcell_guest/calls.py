@@ -13,6 +13,7 @@ from collections.abc import Callable
 from warmcell_guest import system
 from warmcell_guest.changes import Changes
 from warmcell_guest.files import Files
+from warmcell_guest.media import FILES_WRITTEN
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import Workload
 from warmcell_guest.workspace import Workspace
@@ -40,7 +41,7 @@ class Calls:
         self._workspace = workspace
         self._to_kernel = to_kernel
         self._files = Files(workspace)
-        self._changes = {"cell": Changes(10_000), "share": Changes(200_000)}  # by who is asking
+        self._changes = {"cell": Changes(), "share": Changes()}  # by who is asking
 
     def answer(self, parts: Parts) -> Parts:
         request = json.loads(parts[0])
@@ -99,6 +100,8 @@ class Calls:
         self._workspace.share.ask_again()
 
     def on_flush(self) -> None:
+        if self._workspace.share.client and self._changes["share"].are_waiting(self._workspace.own):
+            self._workspace.share.tell(FILES_WRITTEN)
         os.sync()
 
     def on_halt(self, *, grace: float) -> None:

@@ -6,16 +6,18 @@ from collections.abc import Iterator
 
 from warmcell_guest.wire import KIB
 
+_MAX_SCANNED = 200_000  # the agent answers nothing else while it scans
 _MAX_LISTING = 256 * KIB  # the answer has to fit in one message
 
 Version = tuple[int, int, int, int]
 
 
 class Changes:
-    def __init__(self, max_scanned: int) -> None:
-        """The agent answers nothing else while it scans."""
-        self._max_scanned = max_scanned
+    def __init__(self) -> None:
         self._seen: dict[str, Version] = {}
+
+    def are_waiting(self, root: str) -> bool:
+        return any(self._seen.get(name) != version for name, version in self._scan(root))
 
     def since_last(self, root: str) -> list[tuple[str, int, int]]:
         """The name, size and time of each. What there is no room for comes at the next call."""
@@ -35,7 +37,7 @@ class Changes:
             # The user's code may be removing what we look at.
             with contextlib.suppress(OSError), os.scandir(folder) as entries:
                 for entry in entries:
-                    if (scanned := scanned + 1) > self._max_scanned:
+                    if (scanned := scanned + 1) > _MAX_SCANNED:
                         return
                     if entry.is_dir(follow_symlinks=False):
                         if entry.name != "__pycache__":

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 _NAMES = b"warmcell.columns"
+_FREE_CELLS = 10_000_000
 
 
 def to_arrow(frame: Any) -> bytes:
@@ -27,6 +28,9 @@ def from_arrow(data: bytes) -> Any:
     import pyarrow
 
     table = pyarrow.ipc.open_file(data).read_all()
+    # A column of nulls takes no space in a file, however long it is.
+    if table.num_rows * max(table.num_columns, 1) > 8 * len(data) + _FREE_CELLS:
+        raise ValueError(f"{len(data)} bytes claim to hold {table.num_rows} rows")
     table.validate(full=True)
     names = (table.schema.metadata or {}).get(_NAMES)
     return table.to_pandas().set_axis(json.loads(names), axis=1) if names else table.to_pandas()

@@ -6,4 +6,9 @@ EXIT_CODE = "application/vnd.warmcell.exit-code+json"
 
 WANTS_DATA = "warmcell.data"  # in a request's metadata, asks for the first two
 
-FILE_REQUEST, FILE_REPLY = "warmcell_file_request", "warmcell_file_reply"  # see share.py
+# See share.py.
+FILE_REQUEST, FILE_REPLY, FILES_WRITTEN = (
+    "warmcell_file_request",
+    "warmcell_file_reply",
+    "warmcell_files_written",
+)

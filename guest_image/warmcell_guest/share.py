@@ -5,6 +5,7 @@ Nothing is copied ahead, so the folder's size costs nothing. Questions go out on
 
     warmcell_file_request   {"id", "op": "stat" | "list" | "read", "path", "offset", "size"}
     warmcell_file_reply     {"id", "errno"}, {"id", "stat": [is_folder, size, modified_ns]}, or a buffer
+    warmcell_files_written  {}, before a suspend, if the client has files to collect
 
 The agent must never wait on this file system, since it is the one that answers for it.
 """
@@ -26,7 +27,6 @@ from warmcell_guest.system import USER
 from warmcell_guest.wire import Parts
 
 _DELIMITER = b"<IDS|MSG>"
-_HEADER = json.dumps({"msg_id": "file", "msg_type": FILE_REQUEST}).encode()
 
 
 class Share:
@@ -125,13 +125,17 @@ class Share:
             del self._waiting[number]
         return True
 
+    def tell(self, kind: str, **content: object) -> Parts:
+        header = json.dumps({"msg_id": "share", "msg_type": kind}).encode()
+        self.outbox.append([self.client, _DELIMITER, b"", header, b"{}", b"{}", json.dumps(content).encode()])
+        return self.outbox[-1]
+
     def ask_again(self) -> None:
         """For a client whose connection has dropped, with questions or answers on their way."""
         self.outbox += [message for *_, message in self._waiting.values()]
 
     def _ask(self, number: int, operation: int, node: int, op: str, path: str, **more: int) -> None:
-        content = json.dumps({"id": number, "op": op, "path": path, **more}).encode()
-        self.outbox.append(message := [self.client, _DELIMITER, b"", _HEADER, b"{}", b"{}", content])
+        message = self.tell(FILE_REQUEST, id=number, op=op, path=path, **more)
         self._waiting[number] = (operation, node, path, message)
 
     def _answer(self, number: int, body: bytes = b"", error: int = 0) -> None:

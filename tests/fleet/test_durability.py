@@ -85,6 +85,8 @@ def test_after_sigkill_a_running_kernel_has_its_files_and_says_that_memory_was_l
         assert [
             second.http.get(kernel).json()["warmcell"]["memory_lost"] for kernel in (running, asleep)
         ] == [True, False]
+        assert second.http.get(f"{running}/files/x").text == "1"  # which wakes it, and tells nobody
+    with Gateway(tmp_path) as second:
         with second.channels(running) as channels:
             told = channels.printed(channels.execute(f"print({GET})"))
         assert ("memory was lost" in told, told.endswith("None 1\n")) == (True, True)

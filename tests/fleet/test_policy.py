@@ -66,6 +66,8 @@ async def test_the_longest_idle_makes_room_and_busy_kernels_do_not(open_fleet, s
         for action in (second.kernel.resume, second.kernel.restart, lambda: create(fleet)):
             with pytest.raises(Unavailable, match=limit):
                 await action()
+        crowd = await asyncio.gather(*(create(fleet) for _ in range(4)), return_exceptions=True)
+        assert [type(refusal) for refusal in crowd] == [Unavailable] * 4
         await fleet.delete(third)
         assert (await value(second.kernel, "x"), len(fleet.members)) == (2, 2)
 

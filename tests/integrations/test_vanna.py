@@ -73,9 +73,10 @@ def test_remote_addresses_are_stripped_and_the_rest_stays(ask):
     hostile = {
         "data": [
             {"type": "choropleth", "geojson": "//leak.invalid"},
-            {"type": "image", "source": url},
+            {"type": "image", "source": url, "name": "<" + "style=(" * 10_000},
             {"type": "sankey", "link": {"source": [0, 1]}},
             {"type": "bar", "x": ["http://label.example"], "text": [f"<span style='cursor:url({url})'>a"]},
+            {"type": "scattermap", "marker": {"symbol": [url]}},
         ],
         "layout": {
             "images": [{"source": dot}, {"source": "data:image/svg+xml;base64,leak"}],

@@ -1,5 +1,6 @@
 """The notebook's folder, with the kernel on this host and on a gateway."""
 
+import asyncio
 import os
 import sqlite3
 import subprocess
@@ -7,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from helpers import DEADLINE, next_output, output_of
+from helpers import DEADLINE, next_output, output_of, wait_for
+from warmcell import background
 from warmcell.jupyter.folder import Folder, Question
+from warmcell.models import Refresh
 
 
 @pytest.fixture(params=["local", "remote"])
@@ -136,6 +139,47 @@ def test_writing_in_place(begin, tmp_path):
     assert output_of(client, "print(open('notes').read())") == "edited by the user\n"
 
 
+def test_in_place_never_replaces_a_newer_file_of_the_users_nor_opens_up_a_private_one(launch, tmp_path):
+    for name in ("opened", "rival", "private"):
+        (tmp_path / name).write_text("old")
+    (tmp_path / "private").chmod(0o600)
+    manager, client = launch({"workspace": "write"})
+    output_of(client, "open('opened', 'r+').close()\n!echo -n new | tee private rival")
+    manager.restart_kernel()
+    output_of(client, "import threading, os, time")
+    later = "while not os.path.exists('go'): time.sleep(0.1)\n"
+    later += " open('rival', 'w').write('kernel'); print(flush=True)"
+    output_of(client, f"def later():\n {later}\nthreading.Thread(target=later).start()")
+    for name in ("opened", "rival", "go"):
+        (tmp_path / name).write_text("user")
+    asyncio.run(background.call(manager.provisioner.served.upstream.refresh(Refresh())))
+    next_output(client, "stream")
+    assert output_of(client, "print(open('opened').read(), open('rival').read())") == "user user\n"
+    assert files_in(tmp_path) == {
+        "opened": "user",
+        "rival": "user",
+        "rival-2": "kernel",
+        "go": "user",
+        "private": "new",
+    }
+    assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_what_is_written_between_cells_comes_back_before_a_sleep(begin, tmp_path):
+    _, client = begin(idle_suspend=3)
+    output_of(client, "import threading; threading.Timer(1, lambda: open('late', 'w').close()).start()")
+    wait_for((tmp_path / "warmcell-out/late").exists)
+
+
+def test_a_linked_outbox_and_a_path_without_end_are_refused(launch, tmp_path):
+    (folder := tmp_path / "clone").mkdir()
+    (folder / "warmcell-out").symlink_to(tmp_path)
+    _, client = launch(cwd=folder)
+    told = output_of(client, "!touch x.pth; d=$(printf 'a/%.0s' {{1..99}}); mkdir -p $d; touch $d/x")
+    assert ("x.pth: its folder here is a link" in told, "its name cannot be used" in told) == (True, True)
+    assert os.listdir(tmp_path) == ["clone"]
+
+
 def test_none_shares_nothing(begin, tmp_path):
     (tmp_path / "data").write_text("d")
     _, client = begin(workspace="none")
@@ -158,7 +202,9 @@ def test_a_home_or_root_is_shared_only_when_asked_for(launch, tmp_path, monkeypa
 
 def test_what_comes_back_is_within_the_disk_quota(launch, tmp_path):
     manager, client = launch(cwd=tmp_path)
-    manager.provisioner.served._sharing._room = 3 << 20  # as if nearly all of it had been used
+    manager.provisioner.served._sharing._returns._outbox.room = (
+        3 << 20
+    )  # as if nearly all of it had been used
     told = output_of(client, "!truncate -s 2M a b; truncate -s 1T c")
     assert ("did not save b: the files that came back" in told, "did not save c" in told) == (True, True)
     assert os.listdir(tmp_path / "warmcell-out") == ["a"]

@@ -1,6 +1,7 @@
 """Running a cell for a caller that is not a Jupyter client."""
 
 import asyncio
+import signal
 
 from helpers import Peer, reply, run, until, value
 from warmcell.kernel import collector
@@ -60,6 +61,18 @@ async def test_a_cell_that_will_not_stop_restarts_the_kernel(kernel, monkeypatch
     assert await value(kernel, "'x' in dir()") is False
 
 
+async def test_a_timeout_holds_for_a_kernel_that_never_begins_the_cell(kernel, monkeypatch):
+    monkeypatch.setattr(module, "INTERRUPTS", 1)
+    monkeypatch.setattr(module, "_START_PATIENCE", 0.2)
+    await kernel.signal(signal.SIGSTOP)
+    assert "restarted" in (await execute(kernel, "1", timeout=0.2)).error.value
+
+
+async def test_every_file_is_named_however_many_pages_that_takes(kernel):
+    result = await run(kernel, "for n in range(1500): open(str(n).zfill(250), 'w').close()")
+    assert len(result.files) == 1500
+
+
 async def test_cancelling_interrupts_the_cell(kernel):
     await run(kernel, "x = 1")
     task = asyncio.create_task(execute(kernel, "while True: pass"))
@@ -67,6 +80,13 @@ async def test_cancelling_interrupts_the_cell(kernel):
     task.cancel()
     assert await value(kernel, "x") == 1
     assert task.cancelled()
+
+
+async def test_a_call_wakes_a_kernel_that_is_frozen_in_the_call_ahead(kernel):
+    frozen = asyncio.create_task(run(kernel, "import time; time.sleep(2); x = 1"))
+    await until(lambda: kernel.execution_state == "busy")
+    await kernel.suspend(grace=0)
+    assert (await value(kernel, "x"), frozen.done()) == (1, True)
 
 
 async def test_concurrent_calls_get_their_own_output(kernel):

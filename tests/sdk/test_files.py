@@ -7,6 +7,7 @@ import os
 
 import pandas as pd
 import psutil
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from helpers import vmms
 from warmcell import Sandbox, errors, workspace
 from warmcell.sdk.files import _child
+from warmcell_guest import frames
 
 
 def test_any_name_and_any_bytes(box):
@@ -160,6 +162,14 @@ def test_dataframes_travel_both_ways(box):
     with pytest.raises(errors.InvalidInput, match="cannot travel as Arrow"):
         box.put_dataframe("df", pd.DataFrame({"a": [object()]}))
     assert (box.files.list(), box.run("%who_ls").text) == ([], "['df']")
+
+
+def test_a_tiny_arrow_file_cannot_claim_endless_rows():
+    table, sink = pyarrow.table({"n": pyarrow.nulls(10**8)}), io.BytesIO()
+    with pyarrow.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    with pytest.raises(ValueError, match="claim to hold"):
+        frames.from_arrow(sink.getvalue())
 
 
 def test_the_routes_never_serve_a_guests_file_as_a_page(gateway):

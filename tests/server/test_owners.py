@@ -8,7 +8,7 @@ import urllib.parse
 import httpx
 import psutil
 import pytest
-from websockets.exceptions import ConnectionClosed
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from gateways import Gateway, Server
 from helpers import wait_for, warmcell
@@ -117,6 +117,15 @@ def test_a_body_is_refused_before_it_is_sent(gateway):
     ):
         with begin_request(caller, "POST /api/kernels", length) as connection:
             assert connection.recv(12) == b"HTTP/1.1 " + status
+    with begin_request(gateway, "GET /healthz", 1) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_refused_websocket_gives_its_place_back(gateway):
+    with gateway.kernel() as kernel:
+        for _ in range(MAX_OPEN + 1):
+            with pytest.raises(InvalidStatus, match="400"), gateway.channels(kernel, session="%ff"):
+                pass
 
 
 def test_one_owners_flood_and_stalled_requests_neither_stall_another_nor_fill_the_gateway(gateway):

@@ -8,11 +8,13 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any, TextIO
 
 from warmcell import text
+from warmcell.errors import WarmcellError
 from warmcell.execution import Error, Result
-from warmcell.outbox import Outbox
+from warmcell.outbox import DEFAULT_NAME, Outbox
+from warmcell.workspace import Sink
 
 _CHARTS = {
     "image/png": ".png",
@@ -33,9 +35,9 @@ def note(line: str) -> None:
 
 
 class Outputs:
-    def __init__(self, folder: Path, *, quiet: bool) -> None:
-        self._folder = folder
-        self._outbox = Outbox(folder)
+    def __init__(self, folder: Path | None, room: int, *, quiet: bool) -> None:
+        """A folder that the user has named may be a link. The default one may not."""
+        self._outbox, self._prefix = Outbox(folder or Path(), room), "" if folder else f"{DEFAULT_NAME}/"
         self._quiet = quiet
         self._charts = itertools.count(1)
 
@@ -59,17 +61,23 @@ class Outputs:
             show("\n".join(lines) + "\n", sys.stderr)
 
     @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        with self._outbox.create(name) as file:
-            yield file
-        note(f"Saved {self._outbox.saved[name][0]}")
+    def create(self, name: str) -> Iterator[Sink]:
+        """A file that cannot be saved is reported, and stops no other."""
+        try:
+            with self._outbox.create(f"{self._prefix}{name}") as write:
+                yield write
+        except WarmcellError as error:
+            note(f"Not saved: {name}: {error}")
+        else:
+            note(f"Saved {self._outbox.saved.popitem()[1][0]}")
 
     def _save_chart(self, data: dict[str, Any]) -> bool:
         for kind, suffix in _CHARTS.items():
             if kind in data and (content := _chart_bytes(kind, data[kind])):
                 names = (f"chart-{number}{suffix}" for number in self._charts)
-                with self.create(next(name for name in names if not (self._folder / name).exists())) as file:
-                    file.write(content)
+                folder = self._outbox.root / self._prefix
+                with self.create(next(name for name in names if not (folder / name).exists())) as write:
+                    write(content)
                 return True
         return False
 

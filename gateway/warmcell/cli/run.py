@@ -9,8 +9,8 @@ import click
 import msgspec
 
 from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, setting_flags, settings_from
-from warmcell.cli.outputs import Outputs, note
-from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound
+from warmcell.cli.outputs import Outputs
+from warmcell.errors import InvalidInput
 from warmcell.execution import Execution
 from warmcell.message import decode
 from warmcell.sdk import AsyncSandbox
@@ -36,9 +36,7 @@ class _Notebook(msgspec.Struct):
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    default="warmcell-out",
-    show_default=True,
-    help="Where charts, and files that the code writes, are saved.",
+    help="Where charts, and files that the code writes, are saved.  [default: warmcell-out]",
 )
 @click.option("--timeout", type=seconds, metavar="S", help="Interrupt a cell after this many seconds.")
 @click.option("--json", "as_json", is_flag=True, help="Print the execution as JSON, and nothing else.")
@@ -47,7 +45,7 @@ def run(
     program: Path | None,
     code: str | None,
     uploads: tuple[Path, ...],
-    out: Path,
+    out: Path | None,
     timeout: float | None,
     as_json: bool,
     **flags: Any,
@@ -58,17 +56,14 @@ def run(
     if len({path.name for path in uploads}) < len(uploads):
         raise click.UsageError("two --file options have the same name, and both would go in /workspace")
     cells = read_cells(program) if program else [(code or "").encode(errors="replace").decode()]
-    outputs = Outputs(out, quiet=as_json)
     if not (settings := settings_from(flags)).url:
         from warmcell.image.prepare import prepare
 
         with progress_display() as progress:
             run_async(prepare(settings, progress))
-    execution = run_async(_run(AsyncSandbox(**flags), cells, uploads, outputs, timeout or None))
+    execution = run_async(_run(AsyncSandbox(**flags), cells, uploads, out, timeout or None, as_json))
     if as_json:
         click.echo(msgspec.json.encode(execution))
-    elif execution.error:
-        outputs.on_error(execution.error)
     sys.exit(_EXIT_CODES[execution.status])
 
 
@@ -84,10 +79,16 @@ def read_cells(path: Path) -> list[str]:
 
 
 async def _run(
-    box: AsyncSandbox, cells: list[str], uploads: tuple[Path, ...], outputs: Outputs, timeout: float | None
+    box: AsyncSandbox,
+    cells: list[str],
+    uploads: tuple[Path, ...],
+    out: Path | None,
+    timeout: float | None,
+    quiet: bool,
 ) -> Execution:
     total = Execution()
     async with box:
+        outputs = Outputs(out, (await box.info()).warmcell.size["disk_mib"] << 20, quiet=quiet)
         for path in uploads:
             await box.files.upload(path)
         for cell in cells:
@@ -100,19 +101,10 @@ async def _run(
                     on_result=outputs.on_result,
                 )
             )
-            if total.status != "ok":
+            if total.error:
+                outputs.on_error(total.error)
                 break
-        await _download(box, total.files, outputs)
+        for name in total.files:
+            with outputs.create(name) as write:
+                await box.files.stream(name, write)
     return total
-
-
-async def _download(box: AsyncSandbox, names: list[str], outputs: Outputs) -> None:
-    room = (await box.info()).warmcell.size[
-        "disk_mib"
-    ] << 20  # sparse files could otherwise add up to any size
-    for name in names:
-        try:
-            with outputs.create(name) as file:
-                room -= await box.files.stream(name, file, limit=room)
-        except (GuestError, InvalidInput, LimitExceeded, NotFound) as error:
-            note(f"Not saved: {name}: {error}")

@@ -16,7 +16,7 @@ from warmcell.fleet.member import Member
 from warmcell.fleet.metrics import Metrics
 from warmcell.fleet.policy import Policy
 from warmcell.fleet.pool import Pool
-from warmcell.fleet.room import Room
+from warmcell.fleet.room import Claim, Room
 from warmcell.fleet.store import Record, Store
 from warmcell.image import images, pins
 from warmcell.image import template as templates
@@ -61,6 +61,7 @@ class Fleet:
             member = Member(record, await self._template_of(record), self._store, self.room, self.metrics)
             was_running = record.asleep_since is None
             member.kernel.revive(record.memento)
+            member.kernel.memory_lost |= record.memory_lost
             member.kernel.life.activity.last_seen = record.asleep_since or time.time()
             self._enlist(member)
             if was_running:
@@ -90,7 +91,9 @@ class Fleet:
         policy = Policy.grant(self.settings, wanted)
         async with self._arrival(owner) as arrive:
             template = await self._prepare(image)
-            spare = self.pool.claim(template)
+            # An owner who is at a limit may be refused, and must not use up a spare for that.
+            limit = self.room.shortage(Claim.of_vm(owner, template.size)) or ""
+            spare = None if limit.startswith("owner_") else self.pool.claim(template)
             (self.metrics.pool_hits if spare else self.metrics.pool_misses).inc()
             arrive(member := spare or self._new_member(template), policy, wanted.env or {})
             if wanted.share_with:
@@ -111,6 +114,7 @@ class Fleet:
                 child.kernel.revive(
                     await parent.kernel.copy_to(child.kernel.folder, child.kernel.id, renewal)
                 )
+            child.kernel.memory_lost = parent.kernel.memory_lost
             await child.kernel.resume()
             await child.save()
         return child
@@ -179,10 +183,13 @@ class Fleet:
             self._arriving.remove(owner)
             self._changes.notify()
 
-    def _new_member(self, template: Template) -> Member:
+    def _pin(self, template: Template) -> None:
         if self._durable and not self._pinned.issuperset(template.paths):
             pins.pin(self.settings.home, self._store.folder, self._pinned | set(template.paths))
             self._pinned.update(template.paths)
+
+    def _new_member(self, template: Template) -> Member:
+        self._pin(template)
         record = Record(str(uuid.uuid4()), "", template.name, template.id, time.time(), Policy(0, 0, 0))
         scratch.private_folder(self._store.folder_of(record.id), "state_dir")
         return Member(record, template, self._store, self.room, self.metrics)
@@ -206,7 +213,11 @@ class Fleet:
             except IntegrityError as error:
                 # Such a kernel refuses to resume, but a restart gets its files back.
                 log.error("kernels cannot resume: %s", error)
-                self._templates[key] = await self._prepare(self.settings.image)
+                image = (
+                    record.image if record.image in images.names(self.settings.home) else self.settings.image
+                )
+                self._templates[key] = await self._prepare(image)
+            self._pin(self._templates[key])
         return self._templates[key]
 
     async def _reap(self) -> None:

@@ -79,6 +79,7 @@ class Member(Keeper):
 
     async def keep(self) -> None:
         record = self.record
+        record.template, record.memory_lost = self.kernel.template.id, self.kernel.memory_lost
         record.memento, record.asleep_since = self.kernel.life.memento, time.time()
         try:
             await self._store.save(record, after=self.kernel.folder)
@@ -108,7 +109,7 @@ class Member(Keeper):
             if crashes <= MAX_CRASHES:
                 kernel.say(kernel.life.voice.status("restarting"))
                 with contextlib.suppress(WarmcellError):  # it is still dead, which counts as a crash
-                    await kernel.restart()
+                    await kernel.restart(if_dead=True)
             else:
                 self.restarts = False
                 kernel.changes.notify()

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 PATIENCE = 5.0  # seconds that a request waits while every kernel is busy
 
+_EVICTION_PATIENCE = 15.0  # then a guest that is slow to suspend is passed over
 _GLANCE = 0.15  # seconds of watching a kernel for work in the background
 
 
@@ -99,14 +100,21 @@ class Room:
                 rivals = [
                     other for other, held in self.occupants.items() if not is_own or held.owner == claim.owner
                 ]
-                if await self._evict_one(rivals):
+                eviction = waiting.spawn(self._evict_one(rivals))
+                await asyncio.wait([eviction], timeout=_EVICTION_PATIENCE)
+                if eviction.done() and eviction.result():
                     continue
-                at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
-                if not rivals or ((is_own or "stored" in limit) and self._leaving.isdisjoint(rivals)):
+                at_limit, is_late = (
+                    f"`{limit}` of {getattr(self._settings, limit)}",
+                    time.monotonic() > deadline,
+                )
+                if (is_own or "stored" in limit or not rivals) and (
+                    is_late or self._leaving.isdisjoint(rivals)
+                ):
                     raise LimitExceeded(
                         f"this would go past the {at_limit}; stop a kernel, or raise the limit", limit
                     )
-                if time.monotonic() > deadline and self._leaving.isdisjoint(rivals):
+                if is_late:
                     raise Unavailable(
                         f"the gateway is at its {at_limit} and every kernel is busy; try again", limit
                     )

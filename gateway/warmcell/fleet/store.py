@@ -53,6 +53,7 @@ class Record(msgspec.Struct):
     env: bytes = b""  # sealed
     share_with: str | None = None
     memento: Memento | None = None  # void unless its snapshot is there
+    memory_lost: bool = False  # and no client had been told when it was suspended
     cpu_seconds: float = 0  # of the VMMs that have ended
     asleep_since: float | None = None
     checkpoints: dict[str, Checkpoint] = {}
@@ -101,11 +102,15 @@ class Store:
 
     async def save(self, record: Record, after: Path | None = None) -> None:
         """`after` is a folder whose files must be safely on disk before the record speaks of them."""
+        if after:  # not on the writer's thread, where everyone's records would wait for it
+            with database.reporting(self.folder):
+                files = [path for path in after.iterdir() if path.is_file()]
+                await waiting.in_thread(mementos.sync, *files, after, after.parent)
         upsert = "INSERT INTO kernels VALUES (?, ?) ON CONFLICT DO UPDATE SET record = excluded.record"
-        await self._write(upsert, (record.id, msgspec.json.encode(record).decode()), after)
+        await self._write(upsert, record.id, msgspec.json.encode(record).decode())
 
     async def delete(self, kernel_id: str) -> None:
-        await self._write("DELETE FROM kernels WHERE id = ?", (kernel_id,), None)
+        await self._write("DELETE FROM kernels WHERE id = ?", kernel_id)
 
     def seal(self, kernel_id: str, env: dict[str, str]) -> bytes:
         nonce = os.urandom(12)
@@ -122,17 +127,10 @@ class Store:
             ) from None
         return msgspec.json.decode(plain or b"{}", type=dict[str, str])
 
-    async def _write(self, statement: str, values: tuple[str, ...], after: Path | None) -> None:
-        def write() -> None:
-            with database.reporting(self.folder):
-                if after:
-                    mementos.sync(*(path for path in after.iterdir() if path.is_file()), after, after.parent)
-                self._database.execute(statement, values)
-
-        async def wait(written: asyncio.Future[None]) -> None:
-            await written
-
-        await waiting.uninterrupted(wait(asyncio.wrap_future(self._writer.submit(write))))
+    async def _write(self, statement: str, *values: str) -> None:
+        written = asyncio.wrap_future(self._writer.submit(self._database.execute, statement, values))
+        with database.reporting(self.folder):
+            await waiting.uninterrupted(asyncio.wait_for(written, None))
 
 
 def _keep_only(folder: Path, names: set[str]) -> None:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ class Token(msgspec.Struct, frozen=True):
 class Tokens:
     def __init__(self, folder: Path, admin_token: str | None = None) -> None:
         self._folder = folder
-        self._database = database.connect(folder)
+        # A write waits for the disk, so it has a connection of its own, and may be made in a thread.
+        self._database, self._writer = database.connect(folder), database.connect(folder)
+        self._minting = threading.Lock()
         self._admin_digest = _digest(admin_token) if admin_token else ""
         # Its id changes with it, so that what it has minted ends when it is replaced.
         salted = hashlib.scrypt(self._admin_digest.encode(), salt=bytes(folder), n=1024, r=8, p=1)
@@ -45,6 +48,7 @@ class Tokens:
 
     def close(self) -> None:
         self._database.close()
+        self._writer.close()
 
     def create(self, owner: str, *, admin: bool = False, expires_in: float | None = None) -> str:
         if not _OWNER.fullmatch(owner):
@@ -59,15 +63,16 @@ class Tokens:
         )
 
     def mint(self, parent: Token, kernel_id: str, expires_in: float) -> tuple[str, Token]:
-        now = time.time()
-        self._run("DELETE FROM tokens WHERE kernel IS NOT NULL AND expires < ?", now)
-        if len(self._run("SELECT id FROM tokens WHERE kernel = ?", kernel_id)) >= MAX_FOR_A_KERNEL:
-            raise LimitExceeded(
-                f"a kernel may have {MAX_FOR_A_KERNEL} tokens; wait for one to expire", "tokens"
-            )
-        expires = min(now + expires_in, parent.expires or now + expires_in)
-        token = Token(secrets.token_hex(6), parent.owner, False, now, expires, kernel_id, parent.id)
-        return self._insert(token), token
+        with self._minting:
+            now = time.time()
+            self._run("DELETE FROM tokens WHERE kernel IS NOT NULL AND expires < ?", now)
+            if len(self._run("SELECT id FROM tokens WHERE kernel = ?", kernel_id)) >= MAX_FOR_A_KERNEL:
+                raise LimitExceeded(
+                    f"a kernel may have {MAX_FOR_A_KERNEL} tokens; wait for one to expire", "tokens"
+                )
+            expires = min(now + expires_in, parent.expires or now + expires_in)
+            token = Token(secrets.token_hex(6), parent.owner, False, now, expires, kernel_id, parent.id)
+            return self._insert(token), token
 
     def all(self) -> list[Token]:
         return self._select("1 ORDER BY created")
@@ -107,7 +112,8 @@ class Tokens:
 
     def _run(self, statement: str, *values: object) -> list[Any]:
         with database.reporting(self._folder):
-            return self._database.execute(statement, values).fetchall()
+            connection = self._database if statement.startswith("SELECT") else self._writer
+            return connection.execute(statement, values).fetchall()
 
 
 def _digest(secret: str) -> str:

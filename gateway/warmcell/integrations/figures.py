@@ -10,8 +10,7 @@ from warmcell.message import decode
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _SETS_AN_ADDRESS = re.compile("source|geojson|style|symbol|icon|images|map", re.IGNORECASE)
 _STYLE_NAME = re.compile(r"[\w-]*")
-# In a label, a style can load a cursor or a fill. Without a bracket or an escape, none can.
-_ACTIVE_TAG = re.compile(r"<[^<>]*style\s*=[^<>]*[(\\&][^<>]*>", re.IGNORECASE)
+_TAG = re.compile(r"<[^<>]*>")
 
 
 def from_json(data: bytes) -> Any:
@@ -25,9 +24,12 @@ def _stripped(value: Any) -> Any:
         return {key: _stripped(item) for key, item in value.items() if not _is_address(key, item)}
     if isinstance(value, list | tuple):
         return [_stripped(item) for item in value]
-    while isinstance(value, str) and _ACTIVE_TAG.search(value):
-        value = _ACTIVE_TAG.sub("", value)
-    return value
+    return _TAG.sub(_harmless, value) if isinstance(value, str) else value
+
+
+def _harmless(tag: re.Match[str]) -> str:
+    """In a label, a style can load a cursor or a fill. Without a bracket or an escape, none can."""
+    return "<span>" if "style" in tag[0].lower() and any(mark in tag[0] for mark in "(\\&") else tag[0]
 
 
 def _is_address(key: str, value: object) -> bool:
@@ -42,4 +44,4 @@ def _is_address(key: str, value: object) -> bool:
             return True
         case "args" | "args2", _:  # a button's or a slider's, which can set any of the above
             return bool(_SETS_AN_ADDRESS.search(repr(value)))
-    return key in ("icon", "symbol") and isinstance(value, str) and "/" in value
+    return key in ("icon", "symbol") and "/" in repr(value)

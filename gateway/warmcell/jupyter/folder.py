@@ -36,6 +36,7 @@ class Folder:
     def __init__(self, root: Path, never: Sequence[Path]) -> None:
         self.root = root
         self._never = [path.resolve() for path in never]
+        self._served: set[tuple[str, outbox.Stamp]] = set()
         self._listed: dict[str, outbox.Stamp | None] = {}
 
     def answer(self, question: Question) -> tuple[dict[str, object], list[bytes]]:
@@ -43,6 +44,7 @@ class Folder:
         try:
             path, found = self._find(self.root / question.path, question.path)
             if question.op == "stat":
+                self._served.add((question.path, (found.st_size, found.st_mtime_ns)))
                 return {"id": question.id, "stat": [path.is_dir(), found.st_size, found.st_mtime_ns]}, []
             if question.op == "list":
                 self._listed[path.relative_to(self.root).as_posix()] = outbox.stamp(path)
@@ -64,6 +66,9 @@ class Folder:
         for name in names:
             del self._listed[name]
         return names
+
+    def has_served(self, name: str, stamp: outbox.Stamp) -> bool:
+        return (name, stamp) in self._served
 
     def is_off_limits(self, real: Path) -> bool:
         return any(map(real.is_relative_to, self._never))

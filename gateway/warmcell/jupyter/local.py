@@ -19,6 +19,7 @@ class Local(Upstream):
         self.changes = kernel.changes
         self.disk_mib = kernel.template.size.disk_mib
         self._client = kernel.clients.add()
+        self._client.is_trusted = True  # the bridge has its own limit, and may be busy saving files
 
     @classmethod
     async def start(cls, settings: Settings, kernel_id: str | None, *, share: bool) -> Self:

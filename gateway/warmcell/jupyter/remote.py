@@ -16,7 +16,7 @@ from websockets.asyncio.client import ClientConnection, connect
 
 from warmcell import framing, waiting
 from warmcell.client import Client, encode
-from warmcell.errors import LimitExceeded, NotFound, Unauthorized, Unavailable, WarmcellError
+from warmcell.errors import InvalidInput, LimitExceeded, NotFound, Unauthorized, Unavailable, WarmcellError
 from warmcell.jupyter import kernelspec, undertaker
 from warmcell.jupyter.upstream import Upstream
 from warmcell.kernel.activity import Status
@@ -182,7 +182,8 @@ class Remote(Upstream):
                 if again and await self.is_awake():
                     await self.refresh(Refresh())  # makes it repeat any question about a file
             async for frame in socket:
-                self._on_message(framing.decode_v1(frame, from_kernel=True))
+                with contextlib.suppress(InvalidInput):
+                    self._on_message(framing.decode_v1(frame, from_kernel=True))
                 await self.changes.until(lambda: len(self._inbox) < 8)
         finally:
             self._socket = None

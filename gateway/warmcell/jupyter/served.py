@@ -41,6 +41,7 @@ class Served:
 
     async def close(self) -> None:
         async def both() -> None:
+            await self._sharing.flush()
             await self.upstream.stop()
             await self.bridge.close()
 

@@ -17,6 +17,7 @@ from warmcell.message import Message
 from warmcell_guest.wire import Lane
 
 MAX_PENDING = 10_000
+MAX_REQUEST_HEADER = 2048
 MAX_COMMS = 20_000
 
 # These ask about the kernel without using it, so they do not keep it awake.
@@ -78,6 +79,8 @@ class Activity:
     def sending(self, message: Message) -> None:
         if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:
             raise LimitExceeded(f"the kernel already has {MAX_PENDING} requests waiting; let it catch up")
+        if len(message.header) > MAX_REQUEST_HEADER:  # we keep it until the request is done
+            raise LimitExceeded(f"a request's header may hold {MAX_REQUEST_HEADER} bytes")
         self._follow_comms(message)
         if message.lane is not Lane.STDIN and len(self.pending) < 2 * MAX_PENDING:
             needs_no_reply = not message.type.endswith("_request")

@@ -26,6 +26,7 @@ class Client:
         self.id = id or os.urandom(8).hex().encode()
         self.closed: str | None = None  # why
         self.missed = 0  # messages dropped while it was away
+        self.is_trusted = False  # to read again, however long it takes
         self._away = False
         self._inbox: deque[Message] = deque()
         self._bytes = 0
@@ -67,7 +68,7 @@ class Client:
         while self._is_full():
             taken = self._taken
             await self._changes.until(lambda: not self._is_full(), PATIENCE)
-            if self._is_full() and self._taken == taken:
+            if self._is_full() and self._taken == taken and not self.is_trusted:
                 self.close(f"this client read nothing for {PATIENCE:g} s, and was holding up the kernel")
 
     def _is_full(self) -> bool:

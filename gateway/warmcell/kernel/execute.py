@@ -11,10 +11,12 @@ from warmcell.kernel.collector import Collector
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.message import Message
+from warmcell.workspace import all_changes
 from warmcell_guest import media
 from warmcell_guest.wire import Lane
 
 INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
+_START_PATIENCE = 10.0
 _REPLY_PATIENCE = 3.0  # after `idle`
 
 
@@ -31,14 +33,17 @@ async def execute(
     A timeout, or cancelling this call, interrupts the cell; if that does not stop it, the kernel is
     restarted. A slow `listener` slows the cell, and hears even what the Execution has no room for.
     """
+    if kernel.turn.locked() and kernel.state is State.SUSPENDED:
+        await kernel.resume()  # the call ahead of us is frozen
     async with kernel.turn:
         # A notebook's cell may be running. Sent behind it, ours could neither be withdrawn nor interrupted.
         await kernel.recovered()
         await kernel.resume()
         life = kernel.life
-        await life.link.changes.until(lambda: not life.activity.working or life.over)
+        while not await life.link.changes.until(lambda: not life.activity.occupied or life.over, 1):
+            pass
         await kernel.recovered()
-        await files.changed(kernel)
+        await _changed(kernel)
         run = _Run(kernel, listener)
         try:
             return await run.run({"code": code, "store_history": store_history}, timeout)
@@ -47,6 +52,10 @@ async def execute(
             raise
         finally:
             run.close()
+
+
+async def _changed(kernel: Kernel) -> list[str]:
+    return sorted({change.path async for change in all_changes(lambda: files.changed(kernel))})
 
 
 class _Run:
@@ -73,7 +82,10 @@ class _Run:
         self._sent, self._life = request, self._kernel.life
         self._listen()
 
-        await self._changes.until(lambda: self._collector.begun or self._ended())
+        # A kernel that is stuck, and not just behind another client's cell, must not outlast the timeout.
+        while not await self._changes.until(lambda: self._collector.begun or self._ended(), _START_PATIENCE):
+            if timeout and not self._life.activity.working:
+                break
         if not await self._changes.until(self._ended, timeout):
             return await self._time_out(timeout or 0)
         return await self._conclude()
@@ -136,7 +148,7 @@ class _Run:
         execution = self._collector.finish()
         if self._collector.idle and self._collector.replied:
             with contextlib.suppress(KernelDead, LinkError, Unavailable):
-                execution.files = [change.path for change in await files.changed(self._kernel)]
+                execution.files = await _changed(self._kernel)
         elif self._kernel.retired:
             raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:
@@ -161,8 +173,11 @@ class _Run:
 
     async def _stop_cell(self) -> bool:
         """Say whether an interrupt was enough. ipykernel loses one that comes just before a cell begins."""
+        while not (self._collector.begun or self._ended()) and self._life.activity.working:
+            await asyncio.sleep(0.05)  # another client's cell slipped in ahead, and is not ours to stop
         for _ in range(INTERRUPTS):
-            if self._ended():
+            if self._ended() or self._collector.idle:
+                await self._changes.until(self._ended, 2 * _REPLY_PATIENCE)
                 return True
             with contextlib.suppress(KernelDead, LinkError):
                 await self._kernel.signal()

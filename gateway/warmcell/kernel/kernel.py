@@ -136,11 +136,13 @@ class Kernel:
             ),
         )
 
-    async def restart(self) -> None:
+    async def restart(self, *, if_dead: bool = False) -> None:
         """Begin a new life, with new memory and the same files."""
 
         async def step() -> None:
             self.require_present()
+            if if_dead and self.state is not State.DEAD:
+                return
             await self._keeper.admit()
             self._move(State.STARTING)
             await self.life.halt(RESTART_GRACE)
@@ -248,7 +250,10 @@ class Kernel:
         async with self.held() as wake:
             await wake()
             self.life.activity.touch()
-            yield self.life.link
+            try:
+                yield self.life.link
+            except LinkError as error:
+                raise KernelDead(f"the kernel has ended: {error}") from error
 
     def say(self, *messages: Message) -> None:
         for message in messages:
@@ -278,6 +283,7 @@ class Kernel:
         except Exception as error:
             await self.life.end()
             self._die(f"it could not start: {error}", 1)
+            self.require_present()  # if it was stopped meanwhile, that is the cause
             raise
         self._move(State.RUNNING)
         # ipykernel said this once, before the snapshot, and Jupyter Server relies on hearing it.

@@ -27,7 +27,8 @@ class _Options(msgspec.Struct):
 async def send(kernel: Kernel, client: Client, message: Message) -> None:
     """Waits while the guest or the client is behind, and does not fail."""
     message = dataclasses.replace(message, route=[client.id, *message.route])
-    await client.room()
+    if message.lane is not Lane.STDIN:  # an answer adds nothing to the inbox, and a cell is waiting for it
+        await client.room()
     try:
         if message.type == "shutdown_request":
             restart = message.read(_Options).restart

@@ -12,7 +12,7 @@ from warmcell import workspace
 from warmcell.errors import HostError, InvalidInput, LimitExceeded
 from warmcell.sdk.handle import Handle
 from warmcell.sdk.hops import on_background
-from warmcell.workspace import Entry
+from warmcell.workspace import Entry, Sink
 
 MAX_DOWNLOADED_FILES = 100_000
 
@@ -39,12 +39,12 @@ class AsyncFiles:
     @on_background
     async def read(self, path: str, *, limit: int | None = None) -> bytes:
         """A file of more than `limit` bytes is refused."""
-        await self.stream(path, content := io.BytesIO(), limit=limit)
+        await self.stream(path, (content := io.BytesIO()).write, limit=limit)
         return content.getvalue()
 
     @on_background
-    async def stream(self, path: str, target: BinaryIO, *, limit: int | None = None) -> int:
-        """Like `read`, into an open file. Returns the size."""
+    async def stream(self, path: str, sink: Sink, *, limit: int | None = None) -> int:
+        """Like `read`, but gives each piece to `sink`, such as a file's `write`. Returns the size."""
         size = 0
 
         def write(data: bytes) -> None:
@@ -52,7 +52,7 @@ class AsyncFiles:
             size += len(data)
             if limit is not None and size > limit:
                 raise LimitExceeded(f"{path!r} is over {limit} bytes; read a part of it in the kernel")
-            target.write(data)
+            sink(data)
 
         if await (await self._handle()).fetch(path, write) is not None:
             raise InvalidInput(f"{path!r} is a folder; use `list` or `download`")

@@ -35,6 +35,7 @@ class Handler(web.RequestHandler):
     caller: Token
     member: Member
     operation: Operation | None = None
+    body_patience: float | None = 60.0
 
     def initialize(self, gateway: Gateway) -> None:
         self.gateway = gateway
@@ -45,7 +46,7 @@ class Handler(web.RequestHandler):
 
     @property
     def max_body(self) -> int:
-        return MAX_BODY
+        return MAX_BODY if hasattr(self, "caller") else 0
 
     def set_default_headers(self) -> None:
         self.clear_header("Server")
@@ -108,8 +109,12 @@ class Handler(web.RequestHandler):
         self.depart()
 
     def on_connection_close(self) -> None:
+        """Once its body has come, a request runs to its end, and counts until then."""
+        if self.request._body_future.done():
+            self.details["hung_up"] = True
+        else:
+            self.depart()
         super().on_connection_close()
-        self.depart()
 
     def depart(self) -> None:
         """The request is over, one way or another. Idempotent."""
@@ -185,7 +190,10 @@ class Handler(web.RequestHandler):
         length = self.request.headers.get("Content-Length", "")
         if length.isascii() and length.isdigit() and (len(length) > 20 or int(length) > self.max_body):
             raise errors.TooLarge(f"this request's body may hold {self.max_body // MIB} MiB", "body")
-        cast(HTTP1Connection, self.request.connection).set_max_body_size(self.max_body)
+        connection = cast(HTTP1Connection, self.request.connection)
+        connection.set_max_body_size(self.max_body)
+        if self.body_patience:
+            connection.set_body_timeout(self.body_patience)
 
     def _answer_preflight(self) -> asyncio.Future[None]:
         self.set_header("Access-Control-Allow-Methods", ", ".join(operations_of(type(self))))

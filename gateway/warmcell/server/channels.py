@@ -28,7 +28,11 @@ class Channels(Handler, websocket.WebSocketHandler):
             raise InvalidInput("this route is a WebSocket")
         self._connections = self.gateway.connections(self.member)
         self._connections.check_room()
-        await super().get(id=id)
+        self._session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
+        try:
+            await super().get(id=id)  # returns when the connection has ended
+        finally:
+            self.depart()
 
     def on_finish(self) -> None:
         if self.get_status() != 101:  # otherwise the request has only begun
@@ -49,9 +53,8 @@ class Channels(Handler, websocket.WebSocketHandler):
 
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
-        session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
         self.audit("connect")
-        self._client = self._connections.join(session, self._replaced)
+        self._client = self._connections.join(self._session, self._replaced)
         self._tasks = [waiting.spawn(self._send_all(self._client)), waiting.spawn(self._follow(self._client))]
 
     async def on_message(self, frame: str | bytes) -> None:

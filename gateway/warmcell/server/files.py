@@ -32,6 +32,7 @@ class Changes(Handler):
 
 
 class Files(Handler):
+    body_patience = None
     _upload: files.Upload | None = None
     _failure: WarmcellError | None = None
 

@@ -1,5 +1,7 @@
 """/api/kernels: Jupyter's routes, and ours for a kernel's lifecycle."""
 
+import asyncio
+
 from warmcell import models
 from warmcell.fleet import checkpoints, view
 from warmcell.fleet.member import Member
@@ -125,7 +127,8 @@ class KernelTokens(Handler):
         action="mint token",
         takes=models.NewToken,
     )
-    def post(self, id: str) -> None:
-        secret, token = self.gateway.tokens.mint(self.caller, id, self.body(models.NewToken).expires)
+    async def post(self, id: str) -> None:
+        expires = self.body(models.NewToken).expires
+        secret, token = await asyncio.to_thread(self.gateway.tokens.mint, self.caller, id, expires)
         self.details["minted"] = token.id
         self.reply(models.TokenModel(token.id, secret, timestamp(token.expires)))
