@@ -132,5 +132,5 @@ def _categories(axis: Any) -> dict[int, str]:
     return {
         round(at): name
         for at, name in zip(places, formatter.format_ticks(places), strict=True)
-        if abs(at - round(at)) < 1e-6
+        if name and abs(at - round(at)) < 1e-6
     }

@@ -1,10 +1,13 @@
 """Stands in front of pip. With no network, pip would take a long time to say something unhelpful."""
 
 import contextlib
+import functools
 import importlib.metadata
 import os
+import shlex
 import sys
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 
@@ -28,20 +31,36 @@ _HARMLESS = {
 
 
 def main() -> int:
-    command, *arguments = sys.argv[1:] or [""]
-    wanted = _by_name(arguments) if command == "install" else None
-    if wanted:
-        if missing := [name for name in wanted if not _is_installed(name)]:
-            print(ADVICE.format(", ".join(missing), missing[0]), file=sys.stderr)
-        else:
-            print("Requirement already satisfied:", ", ".join(wanted))
-        return int(bool(missing))
+    if (status := _answer(sys.argv[1:])) is not None:
+        return status
     from pip._internal.cli.main import main as pip
 
-    status: int = pip()
-    if status and command == "install":
+    if (status := int(pip())) and sys.argv[1:2] == ["install"]:
         print(ADVICE.format("what is not in the image", "NAME"), file=sys.stderr)
     return status
+
+
+def install_magic(shell: Any) -> None:
+    """`%pip` answers without starting another Python, which takes seconds under emulation."""
+    stock = shell.find_line_magic("pip")
+
+    @functools.wraps(stock)
+    def pip(line: str) -> None:
+        if _answer(shlex.split(line, comments=True)) is None:
+            stock(line)
+
+    shell.register_magic_function(pip, "line", "pip")
+
+
+def _answer(arguments: list[str]) -> int | None:
+    """The exit status, or None if this is a job for pip itself."""
+    if arguments[:1] != ["install"] or not (wanted := _by_name(arguments[1:])):
+        return None
+    if missing := [name for name in wanted if not _is_installed(name)]:
+        print(ADVICE.format(", ".join(missing), missing[0]), file=sys.stderr)
+    else:
+        print("Requirement already satisfied:", ", ".join(wanted))
+    return int(bool(missing))
 
 
 def _by_name(arguments: list[str]) -> list[str] | None:

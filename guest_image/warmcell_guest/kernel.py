@@ -11,7 +11,7 @@ from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from warmcell_guest import as_data, hooks, services  # noqa: F401 (so that clones find it imported)
+from warmcell_guest import as_data, hooks, installer, services  # noqa: F401 (so that clones find it imported)
 from warmcell_guest.wire import KIB
 
 
@@ -70,6 +70,7 @@ def main(connection_file: str, hook: int) -> None:
     app.initialize([])
     assert app.shell is not None
     as_data.install(app.shell)
+    installer.install_magic(app.shell)
     hooks.serve(socket.socket(fileno=hook), app.session)
     app.start()
     # These close the user's files. Taking every module apart afterwards would only cost seconds.

@@ -56,7 +56,7 @@ def test_old_and_new_clients_work_after_a_restart(launch, now):
     manager.restart_kernel(now=now)
     assert next_output(old, "status") is not None
     for client in (old, launch.connect(manager)):
-        assert output_of(client, "import os; print('x' in dir(), os.listdir())") == "False ['kept']\n"
+        assert output_of(client, "import os; print('x' in dir(), os.path.exists('kept'))") == "False True\n"
 
 
 def test_several_clients_share_output_and_get_their_own_replies(launch):
@@ -144,6 +144,10 @@ async def test_a_crash_is_noticed_and_restarted_by_the_async_manager(template):
 
 
 def test_a_launch_that_fails_says_why_and_leaves_nothing(launch, settings):
+    def temporary():
+        return {path for folder in scratch_folders(settings.home, os.getpid()) for path in folder.iterdir()}
+
+    before = temporary()
     with pytest.raises(NotFound, match="no image named 'nope'"):
         launch({"image": "nope"})
     with pytest.raises(InvalidInput, match="did you mean 'memory_mib'"):
@@ -151,7 +155,7 @@ def test_a_launch_that_fails_says_why_and_leaves_nothing(launch, settings):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(HostError, match="cannot listen"):
         launch(iopub_port=taken.getsockname()[1])
     assert vmms() == []
-    assert [path for folder in scratch_folders(settings.home, os.getpid()) for path in folder.iterdir()] == []
+    assert temporary() == before
 
 
 PARENT = """

@@ -68,6 +68,13 @@ async def test_a_timeout_holds_for_a_kernel_that_never_begins_the_cell(kernel, m
     assert "restarted" in (await execute(kernel, "1", timeout=0.2)).error.value
 
 
+async def test_a_stuck_listener_does_not_turn_a_timeout_into_a_restart(kernel):
+    await run(kernel, "x = 1")
+    code = "print(flush=True)\nwhile True: pass"
+    result = await execute(kernel, code, timeout=1, listener=lambda _: asyncio.Event().wait())
+    assert ("was interrupted" in result.error.value, await value(kernel, "x")) == (True, 1)
+
+
 async def test_every_file_is_named_however_many_pages_that_takes(kernel):
     result = await run(kernel, "for n in range(1500): open(str(n).zfill(250), 'w').close()")
     assert len(result.files) == 1500

@@ -67,7 +67,7 @@ def test_a_table_is_strict_json_and_bounded(shared):
             "line",
             [(None, ["2024-01", "2024-02", "2024-03"], [1, 2, 3])],
         ),
-        ("df.groupby('k').n.sum().plot()", "line", [("n", ["a", "b"], [3, 4])]),
+        ("df.set_index('k').n.plot()", "line", [("n", list("aab"), [1, 2, 4])]),
         (
             "df.plot.bar(x='k', width=1)",
             "bar",

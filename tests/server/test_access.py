@@ -99,7 +99,9 @@ def call(caller, method, url, kernel):
         "checkpoints": {"name": "c"},
         "sessions": {"path": "b", "kernel": {"id": kernel[13:]}},
     }
-    answer = caller.http.request(method, url, json=bodies.get(url.rpartition("/")[2], {}))
+    answer = caller.http.request(
+        method, url, json=None if method == "GET" else bodies.get(url.rpartition("/")[2], {})
+    )
     return answer.status_code, answer.text
 
 

@@ -1,5 +1,6 @@
 """warmcell doctor, and warmcell verify"""
 
+import logging
 import sys
 from typing import NoReturn
 
@@ -42,6 +43,7 @@ def verify(as_json: bool, **flags: object) -> None:
 
     with progress_display() as progress:
         template = run_async(prepare(settings_from(flags), progress))
+    logging.getLogger("warmcell.kernel").setLevel(logging.ERROR)  # it kills kernels on purpose
     with Console(stderr=True).status("") as status:
         report = run_async(verify.verify(template, lambda name: status.update(f"Trying: {name}")))
     if not as_json:

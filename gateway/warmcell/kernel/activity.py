@@ -74,7 +74,8 @@ class Activity:
     @property
     def occupied(self) -> bool:
         """Whether a request is running, or about to. One that has not begun for long has been dropped."""
-        return bool(self.working or (self.pending and self.quiet_for < _DROPPED_AFTER))
+        waiting = any(not request.begun for request in self.pending.values())
+        return bool(self.working) or (waiting and self.quiet_for < _DROPPED_AFTER)
 
     def sending(self, message: Message) -> None:
         if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:

@@ -91,9 +91,8 @@ class _Run:
         return await self._conclude()
 
     async def abandon(self) -> None:
-        self._listener = None
         if self._sent:
-            self._listen()  # again: the listener may have failed, or be stuck
+            self._drop_listener()
             with contextlib.suppress(WarmcellError):
                 await self._stop_cell()
 
@@ -111,6 +110,12 @@ class _Run:
         ]
         for task in self._tasks:
             task.add_done_callback(lambda _: self._changes.notify())
+
+    def _drop_listener(self) -> None:
+        """It may have failed, or be so slow that it hides the cell's end from us."""
+        if self._listener:
+            self._listener = None
+            self._listen()
 
     def _ended(self) -> bool:
         return any(task.done() for task in self._tasks)
@@ -183,5 +188,6 @@ class _Run:
                 await self._kernel.signal()
             if await self._changes.until(self._ended, 1):
                 return True
+            self._drop_listener()
         await self._kernel.restart()
         return False
