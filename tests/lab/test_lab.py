@@ -4,6 +4,9 @@ import json
 import os
 import secrets
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +28,28 @@ def test_the_backend_is_the_one_that_this_lab_is_for(template):
 
 def test_the_caps_here_are_cgroup_v2():
     assert [(parent / "cgroup.controllers").exists() for parent in cgroup.parents().values()] == [True] * 3
+
+
+@pytest.mark.parametrize("user", [0, 1000])
+def test_a_service_with_a_delegated_cgroup_caps_its_jails(user):
+    """As systemd starts it: alone in a cgroup that it owns."""
+    program = """
+import asyncio
+from warmcell.machine import cgroup, jail
+async def main():
+    limits = cgroup.Limits(1, 1 << 25, 4)
+    first = await jail.Jail.start(["/usr/bin/sleep", "99"], jail.host_programs(limits=limits))
+    print([(top / f"{first.pid}/pids.max").read_text().strip() for top in cgroup.parents().values()])
+    await first.kill()
+asyncio.run(main())
+"""
+    cgroup.parents()
+    (service := Path(f"/sys/fs/cgroup/service-{user}")).mkdir()
+    for path in (service, service / "cgroup.procs", service / "cgroup.subtree_control"):
+        os.chown(path, user, user)
+    enter = f'echo 0 > {service}/cgroup.procs; exec setpriv --reuid {user} --regid {user} --clear-groups "$@"'
+    printed = subprocess.check_output(["sh", "-c", enter, "sh", sys.executable, "-c", program], text=True)
+    assert printed == "['4', '4', '4']\n"
 
 
 if EXPECTED == "qemu kvm vsock":

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import secrets
 import signal
@@ -25,10 +26,21 @@ def serve(**flags: object) -> None:
     settings = settings_from(flags)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _return_large_blocks()
     run_async(_serve(settings))
 
 
+def _return_large_blocks() -> None:
+    """glibc learns to keep snapshots' buffers in its heap, where small objects then pin them."""
+    import ctypes
+
+    mmap_threshold = -3
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(mmap_threshold, 512 << 10)
+
+
 async def _serve(settings: Settings) -> None:
+    from warmcell.audit import doctor
     from warmcell.image.prepare import prepare
     from warmcell.machine import jail
     from warmcell.server import app, listening, logs, origins
@@ -40,6 +52,8 @@ async def _serve(settings: Settings) -> None:
     with progress_display() as progress:
         backend = (await prepare(settings, progress)).backend
     logs.configure()
+    if (caps := doctor.caps()).status != "ok":
+        log.warning("%s", caps.detail)
     if not tls and not origins.is_loopback(settings.ip):
         log.warning("tokens and code will cross the network in the clear; set `tls_cert`, or use a proxy")
 

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from warmcell import text
+from warmcell import text, waiting
 from warmcell.errors import HostError, InvalidInput
 from warmcell.image import initrd, programs, verdicts
 from warmcell.image.shelf import Artifact, Progress, Shelf
-from warmcell.machine import kvm, scratch
-from warmcell.machine.base import Backend, Hardware, Size
+from warmcell.machine import kvm, scratch, sparse
+from warmcell.machine.base import Backend, Hardware, Machine, Size, State
 from warmcell.machine.qemu import Qemu
 from warmcell.machine.vsock import Vhost
 from warmcell.settings import Settings
+from warmcell_guest.wire import MIB
 
 BOOT_PATIENCE = 60.0
 
+_TRIAL_SIZE = Size(memory_mib=256, cpus=1, disk_mib=1)
 _TRIAL_INIT = b"#!/bin/busybox sh\necho warmcell has booted\nexec /bin/busybox sleep 999\n"
 
 
@@ -108,27 +111,38 @@ def _firecracker(tools: Artifact, program: Artifact) -> Backend:
 
 
 async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) -> None:
+    """And taking snapshots, of a booted guest and of a restored one, which a backend does differently."""
+
     async def trial() -> None:
         progress(f"Trying {backend.name} with KVM")
         with scratch.folder(tools.home) as folder:
             (folder / "initrd").write_bytes(initrd.build(tools, {"init": _TRIAL_INIT}))
             (folder / "initrd").chmod(0o444)
-            hardware = Hardware.blank(Size(256, 1, 1), folder / "initrd", folder)
-            machine = await backend.boot(hardware, folder / "initrd")
-            try:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(BOOT_PATIENCE):
-                        while "warmcell has booted" not in machine.jail.log and not machine.jail.ended:
-                            await asyncio.sleep(0.05)
-            finally:
-                await machine.kill()
-        if "warmcell has booted" not in machine.jail.log:
-            console = text.one_line(machine.jail.last_words(2)) or "nothing"
-            raise HostError(
-                f"a guest did not boot in {BOOT_PATIENCE:g} s on {backend.name} (it said {console})"
-            )
+            hardware = Hardware.blank(_TRIAL_SIZE, folder / "initrd", folder)
+            async with contextlib.AsyncExitStack() as stack:
+                stack.push_async_callback((booted := await backend.boot(hardware, folder / "initrd")).kill)
+                await _await_boot(booted)
+                state, saved = await booted.snapshot(), dataclasses.replace(hardware, memory=folder / "saved")
+                await waiting.in_thread(
+                    sparse.create, saved.memory, _TRIAL_SIZE.memory_mib * MIB, state.pages
+                )
+                saved.memory.chmod(0o444)
+                stack.push_async_callback((clone := await backend.restore(saved, State(state.devices))).kill)
+                await clone.proceed()
+                await clone.snapshot()
 
     await verdicts.once(tools.home, [tools.id, backend.compatibility], trial)
+
+
+async def _await_boot(machine: Machine) -> None:
+    deadline = time.monotonic() + BOOT_PATIENCE
+    while "warmcell has booted" not in machine.jail.log:
+        if machine.jail.ended or time.monotonic() > deadline:
+            console = text.one_line(machine.jail.last_words(2)) or "nothing"
+            raise HostError(
+                f"a guest did not boot in {BOOT_PATIENCE:g} s on {machine.vmm} (it said {console})"
+            )
+        await asyncio.sleep(0.05)
 
 
 @contextlib.contextmanager

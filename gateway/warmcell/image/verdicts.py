@@ -19,7 +19,9 @@ async def once(
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     path = home / "verdicts" / digest([subject, boot_id])
     try:
-        failure = path.read_text()
+        failure = (
+            earlier := path.read_text()
+        ) and f"{earlier} (found earlier; `warmcell doctor` tries again)"
     except FileNotFoundError:
         try:
             await trial()

@@ -21,7 +21,7 @@ from typing import Any, Self
 
 from warmcell import text, waiting
 from warmcell.errors import BuildError, HostError
-from warmcell.machine import scratch
+from warmcell.machine import cgroup, scratch
 from warmcell.machine.cgroup import Cgroup, Limits
 from warmcell_guest import seccomp
 
@@ -59,6 +59,7 @@ class Jail:
 
     @classmethod
     async def start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
+        cgroup.parents()  # now: it rearranges our cgroup only while that holds just us and our children
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
                 info, info_end = _pipe(ours, theirs)
@@ -125,12 +126,18 @@ class Jail:
             self._handle = os.pidfd_open(self.pid)
             if _is_root():
                 await waiting.in_thread(_assign_user, self.pid, confinement)
-            if confinement.limits:
-                self._cgroup = Cgroup(self.pid)
-                await waiting.in_thread(self._cgroup.impose, confinement.limits)
         except OSError as error:
             await self.kill()
             raise refusal(self.last_words() or str(error)) from error
+        if confinement.limits:
+            self._cgroup = Cgroup(self.pid)
+            try:
+                await waiting.in_thread(self._cgroup.impose, confinement.limits)
+            except OSError as error:
+                await self.kill()
+                if self.log:  # bubblewrap has given up, and so there was no process to cap
+                    raise refusal(self.last_words()) from error
+                raise HostError(f"cannot cap a VM ({error}); {cgroup.FIX}") from error
 
     async def _attend(self) -> int:
         assert self._launcher.stdout is not None
@@ -265,10 +272,15 @@ def _arguments(confinement: Confinement) -> list[str]:
 @functools.cache
 def _open_to_all(device: str) -> Path:
     """As root: a twin of a device, for jails' users, who are in no group. Its folder keeps others out."""
-    folder = Path(tempfile.mkdtemp(dir="/dev", prefix="warmcell-"))  # elsewhere, devices may be forbidden
-    scratch.remove_after_exit(folder)
-    os.mknod(folder / "twin", stat.S_IFCHR, os.stat(device).st_rdev)
-    (folder / "twin").chmod(0o666)
+    try:
+        folder = Path(tempfile.mkdtemp(dir="/dev", prefix="warmcell-"))  # elsewhere, devices may be forbidden
+        scratch.remove_after_exit(folder)
+        os.mknod(folder / "twin", stat.S_IFCHR, os.stat(device).st_rdev)
+        (folder / "twin").chmod(0o666)
+    except OSError as error:
+        raise HostError(
+            f"cannot give a jail {device} ({error}); run warmcell as a user in its group"
+        ) from error
     return folder / "twin"
 
 

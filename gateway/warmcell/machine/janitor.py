@@ -12,6 +12,9 @@ def remove(path: str) -> None:
     if path.startswith("/sys/fs/cgroup/"):
         # A cgroup's files cannot be unlinked, and its folder only once its processes are gone.
         for folder, _, _ in os.walk(path, topdown=False):
+            with open(f"{folder}/cgroup.procs") as members:  # a jail that was still being made
+                for pid in members:
+                    os.kill(int(pid), 9)
             os.rmdir(folder)
     else:
         import shutil  # only now: the janitor starts while a user waits for a first result

@@ -34,7 +34,7 @@ async def dial(family: socket.AddressFamily, knock: Knock, jail: Jail, patience:
             connection = stack.enter_context(socket.socket(family))
             connection.setblocking(False)
             try:
-                async with asyncio.timeout(allowance):
+                async with asyncio.timeout(min(allowance, deadline - time.monotonic())):
                     await knock(connection)
                     if await loop.sock_recv(connection, 1) == VSOCK_ADMITTED:
                         stack.pop_all()
