@@ -1,11 +1,14 @@
 """Choosing a backend, and fetching Firecracker. The lab tests the choices that need KVM to work."""
 
+import asyncio
 import dataclasses
 import functools
 import hashlib
 import http.server
 import io
+import os
 import shutil
+import signal
 import tarfile
 import threading
 
@@ -13,8 +16,9 @@ import pytest
 
 from helpers import vmms, warmcell
 from warmcell.errors import HostError
-from warmcell.image import backends, programs, verdicts
+from warmcell.image import backends, initrd, programs, verdicts
 from warmcell.machine import kvm
+from warmcell.machine.base import Hardware
 from warmcell.machine.qemu import Qemu
 
 
@@ -123,6 +127,21 @@ async def test_auto_gives_up_on_a_kvm_that_hangs_and_remembers(settings, tools, 
 async def test_what_is_asked_for_by_name_fails_rather_than_falls_back(settings, tools, hanging_kvm, asked):
     with pytest.raises(HostError, match="KVM was asked for, but a guest did not boot"):
         await backends.choose(dataclasses.replace(settings, **asked), tools, print)
+
+
+async def test_an_emulated_guest_boots_on_a_host_that_keeps_taking_its_processor_away(tools, tmp_path):
+    (tmp_path / "initrd").write_bytes(initrd.build(tools, {"init": backends._TRIAL_INIT}))
+    hardware = Hardware.blank(backends._TRIAL_SIZE, tmp_path / "initrd", tmp_path)
+    machine = await Qemu(tools.path, "", "tcg", "virtio-serial").boot(hardware, tmp_path / "initrd")
+    booting = asyncio.create_task(backends._await_boot(machine))
+    try:
+        while not booting.done():
+            for number, pause in ((signal.SIGSTOP, 0.002), (signal.SIGCONT, 0.006)):
+                os.kill(machine.jail.pid, number)
+                await asyncio.sleep(pause)
+        assert booting.exception() is None
+    finally:
+        await machine.kill()
 
 
 def test_a_contradiction_is_refused_before_anything_is_built(tmp_path):

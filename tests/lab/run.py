@@ -18,7 +18,7 @@ from pathlib import Path
 from warmcell import text
 from warmcell.image import images, initrd, recipe
 from warmcell.image.recipe import Recipe
-from warmcell.machine import scratch
+from warmcell.machine import kvm, scratch
 from warmcell.machine.jail import Confinement, Jail
 from warmcell.settings import Settings
 
@@ -104,7 +104,8 @@ async def boot(host, folder, console):
     command = f"""/usr/bin/qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none -nic none
         -machine microvm -bios qboot.rom -accel tcg -cpu max,la57=off -m 3072
         -kernel /vm/kernel -initrd /vm/initrd
-        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check"
+        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check
+            {kvm.emulated_clock_argument()}"
         -chardev socket,id=console,fd={console} -serial chardev:console"""
     for disk in ("root", "cargo"):
         command += f" -drive if=none,format=raw,file.locking=off,readonly=on,id={disk},file=/vm/{disk}"
@@ -113,7 +114,8 @@ async def boot(host, folder, console):
     visible |= {name: folder / name for name in ("initrd", "cargo")}
     read_only = {f"/vm/{name}": path for name, path in visible.items()}
     return await Jail.start(
-        shlex.split(command), Confinement(host.tools / "usr", read_only, descriptors=[console])
+        shlex.split(" ".join(command.split())),
+        Confinement(host.tools / "usr", read_only, descriptors=[console]),
     )
 
 

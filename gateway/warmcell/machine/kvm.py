@@ -1,4 +1,4 @@
-"""What the host offers for hardware virtualisation."""
+"""The host's processor, and what it offers for hardware virtualisation."""
 
 import functools
 import hashlib
@@ -32,6 +32,14 @@ def processor_fingerprint() -> str:
     """A guest under KVM has seen the real processor, and can go on only on one like it."""
     traits = [_processor().get(name, "") for name in ("vendor_id", "cpu family", "model", "flags")]
     return hashlib.sha256(repr(traits).encode()).hexdigest()[:16]
+
+
+def emulated_clock_argument() -> str:
+    """Tells an emulated Linux how fast its time stamp counter is, which is as fast as ours.
+
+    Left to measure that, it fails on a busy host, and then hangs for good.
+    """
+    return f"tsc_early_khz={float(_processor()['bogomips']) * 500:.0f}"
 
 
 @functools.cache

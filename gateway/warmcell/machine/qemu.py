@@ -134,6 +134,7 @@ class Qemu(Backend):
         arguments = [*KERNEL_ARGUMENTS, "reboot=t"]
         if self.accelerator == "tcg":
             arguments.append("mitigations=off")  # an emulator does not speculate
+            arguments.append(kvm.emulated_clock_argument())
         if self.transport == "vsock":
             arguments.append("warmcell.link=vsock-with-ticket")
         options = ["-kernel", KERNEL, "-initrd", INITRD, "-append", " ".join(arguments)]
