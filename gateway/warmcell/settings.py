@@ -100,7 +100,9 @@ class Settings:
         lambda: platformdirs.user_data_path("warmcell"), _path, "Where images and templates are kept."
     )
     backend: str = _setting(
-        "auto", _one_of("auto", "firecracker", "qemu"), "What runs the VMs: firecracker or qemu."
+        "auto",
+        _one_of("auto", "firecracker", "qemu", "gvisor"),
+        "What runs kernels: firecracker, qemu or gvisor.",
     )
     accelerator: str = _setting("auto", _one_of("auto", "kvm", "tcg"), "Hardware (kvm) or emulation (tcg).")
     transport: str = _setting(

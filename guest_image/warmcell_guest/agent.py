@@ -15,8 +15,7 @@ import zmq
 
 from warmcell_guest import system, wire
 from warmcell_guest.calls import Calls
-from warmcell_guest.port import open_port
-from warmcell_guest.system import Identity
+from warmcell_guest.platforms import Platform
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import PORTS, Workload, address
 from warmcell_guest.workspace import Workspace
@@ -26,15 +25,18 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 
 class Agent:
-    def __init__(self, identity: Identity, workspace: Workspace) -> None:
+    def __init__(self, platform: Platform) -> None:
+        system.mount_temporary_folders()
+        workspace = Workspace(platform)
         self._child_events = _watch_children()
-        self._workload = Workload()  # forks, so it comes before ZMQ starts its threads
+        self._workload = Workload(platform.group)  # forks, so it comes before any thread starts
+        platform.start()
         context = zmq.Context()
         self._sockets = {lane: _connect(context, lane) for lane in PORTS}
         self._lanes = {socket: lane for lane, socket in self._sockets.items()}
-        self._calls = Calls(identity, self._workload, workspace, self._to_kernel)
+        self._calls = Calls(platform, self._workload, workspace, self._to_kernel)
         self._share = workspace.share
-        self._port = open_port()
+        self._port = platform.open_port()
         self._link = wire.Endpoint(host=False)
         self._unwritten = b""
 
@@ -46,10 +48,10 @@ class Agent:
                     self._reap()
                 elif source == self._share.descriptor:
                     self._share.serve()
-                elif source not in self._lanes:
-                    self._link.receive_data(self._port.read(source))
-                else:
+                elif source in self._lanes:
                     self._relay(self._lanes[source], events)
+                elif events != _WRITABLE:
+                    self._link.receive_data(self._port.read(source))
             while self._link.has_message(Lane.AGENT):
                 self._link.send(Lane.AGENT, self._calls.answer(self._link.pop(Lane.AGENT)))
             while self._share.outbox:
@@ -60,9 +62,9 @@ class Agent:
         """Read a socket only while the Link has room: this is how a slow client slows the cell."""
         interests: list[tuple[Any, int]] = [(self._child_events, _READABLE)]
         interests.append((self._share.descriptor, _READABLE * self._link.has_room(Lane.STDIN)))
-        for descriptor in self._port.descriptors():
-            blocked = bool(self._unwritten) and descriptor == self._port.stream
-            interests.append((descriptor, _READABLE | _WRITABLE * blocked))
+        interests += [(descriptor, _READABLE) for descriptor in self._port.descriptors()]
+        if self._unwritten and self._port.stream:
+            interests.append((self._port.stream, _WRITABLE))
         for lane, socket in self._sockets.items():
             events = _READABLE * self._link.has_room(lane) | _WRITABLE * self._link.has_message(lane)
             interests.append((socket, events))
@@ -95,8 +97,9 @@ class Agent:
                     self._report_exit(os.waitstatus_to_exitcode(child[1]))
 
     def _report_exit(self, code: int) -> None:
-        self._calls.on_halt(grace=0)
-        out_of_memory = code == -signal.SIGKILL and self._workload.oom_kills() > 0
+        with contextlib.suppress(OSError):  # the host's disk may be full
+            self._calls.on_halt(grace=0)
+        out_of_memory = code == -signal.SIGKILL and self._workload.group.oom_kills() > 0
         report = {"exit": {"code": code, "out_of_memory": out_of_memory}}
         self._link.send(Lane.AGENT, [json.dumps(report).encode()])
 
@@ -140,12 +143,21 @@ def _too_large(lane: Lane, parts: Parts) -> Parts:
     ]
 
 
-def main(disks: list[str]) -> None:
-    system.boot()
-    agent = Agent(Identity(), Workspace(disks))
+def _platform(name: str, *arguments: str) -> Platform:
+    if name == "gvisor":
+        from warmcell_guest.on_gvisor import Gvisor
+
+        return Gvisor(heap_offset=int(arguments[0]))
+    from warmcell_guest.on_linux import Linux
+
+    return Linux(disks=list(arguments))
+
+
+def main(*arguments: str) -> None:
+    agent = Agent(_platform(*arguments))
     gc.freeze()
     agent.run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

@@ -6,7 +6,6 @@ or `{"id", "error", "errno"}`, and any binary parts. The one message that is not
 
 import contextlib
 import json
-import os
 import signal
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from warmcell_guest import system
 from warmcell_guest.changes import Changes
 from warmcell_guest.files import Files
 from warmcell_guest.media import FILES_WRITTEN
+from warmcell_guest.platforms import Platform
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import Workload
 from warmcell_guest.workspace import Workspace
@@ -31,12 +31,13 @@ _SHUTDOWN_REQUEST = [
 class Calls:
     def __init__(
         self,
-        identity: system.Identity,
+        platform: Platform,
         workload: Workload,
         workspace: Workspace,
         to_kernel: Callable[[Lane, Parts], None],
     ) -> None:
-        self._identity = identity
+        self._platform = platform
+        self._identity = system.Identity()
         self._workload = workload
         self._workspace = workspace
         self._to_kernel = to_kernel
@@ -75,8 +76,9 @@ class Calls:
 
         A copy of a kernel that is in use gets no `env`.
         """
-        system.set_clock(now_ns)
-        self._identity.renew(entropy, **names)
+        self._platform.set_clock(now_ns)
+        self._platform.reseed(entropy)
+        self._identity.renew(**names)
         self._files.close_all()
         self._workspace.take_up(used_disk=used_disk, client=share_with)
         self._workload.run_hook(
@@ -92,17 +94,20 @@ class Calls:
             for path in paths:
                 with contextlib.suppress(OSError):
                     action(path)
-        self._workspace.look_again()
+        self._workspace.look_again(self._workload.pid)
         self._workspace.share.ask_again()
 
     def on_wake(self, *, now_ns: int) -> None:
-        system.set_clock(now_ns)
+        self._platform.set_clock(now_ns)
         self._workspace.share.ask_again()
 
     def on_flush(self) -> None:
         if self._workspace.share.client and self._changes["share"].are_waiting(self._workspace.own):
             self._workspace.share.tell(FILES_WRITTEN)
-        os.sync()
+        self._platform.sync()
+
+    def on_settle(self) -> None:
+        self._platform.settle(self._workload.pid)
 
     def on_halt(self, *, grace: float) -> None:
         """End the user's processes, giving ipykernel `grace` seconds to close its files."""
@@ -110,16 +115,17 @@ class Calls:
             self._workload.signal(signal.SIGINT)
             self._to_kernel(Lane.CONTROL, _SHUTDOWN_REQUEST)
             self._workload.wait(grace)
-        self._workload.kill()
-        os.sync()
+        self._workload.group.kill()
+        self._platform.sync()
 
     def on_signal(self, *, number: int) -> None:
         self._workload.signal(number)
 
     def on_cpu_seconds(self) -> float:
-        return self._workload.cpu_seconds()
+        return self._workload.group.cpu_seconds()
 
     def on_changed_files(self, *, since: str = "cell") -> list[tuple[str, int, int]]:
+        self._platform.keep_files()
         return self._changes[since].since_last(self._workspace.own)
 
     def on_list_files(self, *, path: str, after: str) -> list[dict[str, object]]:
@@ -127,7 +133,7 @@ class Calls:
 
     def on_remove_file(self, *, path: str) -> None:
         self._files.remove(path)
-        self._workspace.look_again()
+        self._workspace.look_again(self._workload.pid)
 
     def on_open_file(self, *, handle: int, path: str) -> int | None:
         return self._files.open(handle, path)
@@ -143,7 +149,7 @@ class Calls:
 
     def on_publish_file(self, *, handle: int, path: str) -> None:
         self._files.publish(handle, path)
-        self._workspace.look_again()
+        self._workspace.look_again(self._workload.pid)
 
     def on_close_file(self, *, handle: int) -> None:
         self._files.close(handle)

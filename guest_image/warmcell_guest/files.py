@@ -3,12 +3,12 @@
 import contextlib
 import errno
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Iterator
 
 from warmcell_guest import linux
+from warmcell_guest.beneath import open_beneath
 from warmcell_guest.changes import is_utf8
 from warmcell_guest.system import USER
 from warmcell_guest.wire import FILE_CHUNK, MIB
@@ -34,16 +34,16 @@ class Files:
                 return None
             if not stat.S_ISREG(found.st_mode):
                 raise OSError(errno.EINVAL, "Not a plain file")
-            self._keep(handle, file)
+            self._require_room()
+            self._open[handle] = os.dup(file)
             return found.st_size
 
     def create(self, handle: int) -> None:
-        """A file with no name until `publish`, so that an upload which fails leaves nothing."""
-        with (
-            self._opened(".", os.O_PATH) as folder,
-            _closing(os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o644, dir_fd=folder)) as file,
-        ):
-            self._keep(handle, file)
+        """A file that is out of sight until `publish`, so that an upload which fails leaves nothing."""
+        self._require_room()
+        file = os.open(self._incoming(handle), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+        self._open[handle] = file
+        os.fchown(file, USER, USER)
 
     def read(self, handle: int) -> bytes:
         data = os.read(file := self._file(handle), FILE_CHUNK)
@@ -57,6 +57,7 @@ class Files:
         _spare_the_cache(file, len(data))
 
     def publish(self, handle: int, path: str) -> None:
+        self._file(handle)
         *folders, name = path.split("/")
         for depth, folder in enumerate(folders):
             with (
@@ -64,18 +65,17 @@ class Files:
                 contextlib.suppress(FileExistsError),
             ):
                 os.mkdir(folder, dir_fd=parent)
-        with self._opened("/".join(folders), os.O_PATH) as parent:
-            temporary = f".upload-{secrets.token_hex(8)}"
-            os.link(f"/proc/self/fd/{self._file(handle)}", temporary, dst_dir_fd=parent)
-            try:
-                os.replace(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
-            except OSError:
-                os.unlink(temporary, dir_fd=parent)
-                raise
+        with (
+            _closing(os.open(self._workspace.incoming, os.O_PATH)) as incoming,
+            self._opened("/".join(folders), os.O_PATH) as parent,
+        ):
+            os.replace(str(handle), name, src_dir_fd=incoming, dst_dir_fd=parent)
 
     def close(self, handle: int) -> None:
         if handle in self._open:
             os.close(self._open.pop(handle))
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._incoming(handle))
 
     def close_all(self) -> None:
         for handle in list(self._open):
@@ -114,17 +114,19 @@ class Files:
     def _opened(self, path: str, flags: int) -> Iterator[int]:
         """Until the block ends, we have only the user's rights to files."""
         with _closing(os.open(self._workspace.own, os.O_PATH)) as root:
-            linux.access_files_as(USER)
+            linux.act_as(USER)
             try:
-                with _closing(linux.open_beneath(root, path or ".", flags)) as file:
+                with _closing(open_beneath(root, path, flags)) as file:
                     yield file
             finally:
-                linux.access_files_as(0)
+                linux.act_as(0)
 
-    def _keep(self, handle: int, file: int) -> None:
+    def _incoming(self, handle: int) -> str:
+        return f"{self._workspace.incoming}/{handle:d}"
+
+    def _require_room(self) -> None:
         if len(self._open) >= _MAX_OPEN:
             raise OSError(errno.EMFILE, f"{_MAX_OPEN} files are already in transit")
-        self._open[handle] = os.dup(file)
 
     def _file(self, handle: int) -> int:
         if handle not in self._open:

@@ -11,7 +11,6 @@ MAX_READ = 1 << 20
 REQUEST = struct.Struct("<IIQQ16x")  # length, operation, number, node
 READ = struct.Struct("<QQI")  # handle, offset, size; a release or an interrupt begins as this does
 
-_VALID = 2  # seconds that Linux may remember an answer
 _ASYNC_READ, _AUTO_INVAL_DATA, _PARALLEL_DIROPS, _MAX_PAGES = 1, 1 << 12, 1 << 18, 1 << 22
 
 
@@ -21,10 +20,13 @@ class Op(enum.IntEnum):
     GETATTR = 3
     READ = 15
     STATFS = 17
+    RELEASE = 18
+    FLUSH = 25
     INIT = 26
     OPENDIR = 27
     READDIR = 28
     RELEASEDIR = 29
+    ACCESS = 34
     INTERRUPT = 36
     BATCH_FORGET = 42
 
@@ -45,12 +47,12 @@ def attributes(node: int, user: int, is_folder: bool, size: int, modified_ns: in
     return struct.pack("<6Q10I", node, size, -(-size // 512), *times, mode, 1, user, user, 0, 1 << 17, 0)
 
 
-def found(node: int, packed_attributes: bytes) -> bytes:
-    return struct.pack("<4Q8x", node, 0, _VALID, _VALID) + packed_attributes
+def found(node: int, packed_attributes: bytes, valid_for: int) -> bytes:
+    return struct.pack("<4Q8x", node, 0, valid_for, valid_for) + packed_attributes
 
 
-def described(packed_attributes: bytes) -> bytes:
-    return struct.pack("<Q8x", _VALID) + packed_attributes
+def described(packed_attributes: bytes, valid_for: int) -> bytes:
+    return struct.pack("<Q8x", valid_for) + packed_attributes
 
 
 def opened(handle: int) -> bytes:

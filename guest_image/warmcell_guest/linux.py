@@ -1,6 +1,7 @@
 """The system calls that Python's standard library lacks."""
 
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -9,6 +10,7 @@ import struct
 from warmcell_guest import seccomp
 
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND = 2, 4, 8, 32, 1024, 4096
+INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -25,22 +27,28 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(_libc.mount(*arguments), target)
 
 
-def open_beneath(folder: int, path: str, flags: int) -> int:
-    """Open `path` relative to `folder`, failing if `..` or a link would lead out of it."""
-    openat2, resolve_beneath = 437, 8
-    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, resolve_beneath)
-    return _checked(_libc.syscall(openat2, folder, os.fsencode(path), how, ctypes.c_size_t(len(how))), path)
-
-
 def write_back(file: int) -> None:
     """Wait until the file's pages are clean. Unlike fsync, this does not make the host flush its disk."""
     wait_write_and_wait = 7
     _checked(_libc.sync_file_range(file, ctypes.c_long(0), ctypes.c_long(0), wait_write_and_wait))
 
 
-def access_files_as(user: int) -> None:
-    _libc.setfsgid(user)
-    _libc.setfsuid(user)
+def act_as(user: int) -> None:
+    """In this thread only, which is why it is not `os.seteuid`. It can go back to root."""
+    set_user_ids, set_group_ids = 117, 119
+    for call in (set_group_ids, set_user_ids) if user else (set_user_ids, set_group_ids):
+        _checked(_libc.syscall(call, -1, user, -1))
+
+
+def ptrace(request: int, pid: int, data: int = 0) -> None:
+    _checked(_libc.ptrace(request, pid, None, ctypes.c_void_p(data)))
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    buffer, vector, one = ctypes.create_string_buffer(size), ctypes.c_size_t * 2, ctypes.c_size_t(1)
+    ours, theirs = vector(ctypes.addressof(buffer), size), vector(address, size)
+    count = _checked(_libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_size_t(0)))
+    return buffer.raw[:count]
 
 
 def reseed(urandom: int, entropy: bytes) -> None:
@@ -63,9 +71,12 @@ def _prctl(option: int, *arguments: int) -> None:
 def give_up_privileges(user: int) -> None:
     """Become `user` for good: no capabilities, no way to gain any, and the seccomp filter."""
     set_seccomp, drop_from_bounding_set, set_no_new_privileges, filter_mode = 22, 24, 38, 2
-    with open("/proc/sys/kernel/cap_last_cap") as last:
-        for capability in range(int(last.read()) + 1):
+    for capability in range(64):
+        try:
             _prctl(drop_from_bounding_set, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which says that there is no such capability
+                raise
     os.setgroups([])
     os.setgid(user)
     os.setuid(user)

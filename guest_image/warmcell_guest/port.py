@@ -1,4 +1,4 @@
-"""The guest's end of the Link's byte stream: a virtio-serial port, or vsock."""
+"""The guest's end of the Link's byte stream: a virtio-serial port, two pipes, or vsock."""
 
 import abc
 import contextlib
@@ -15,7 +15,7 @@ _MAX_CALLERS = 32
 
 
 class Port(abc.ABC):
-    stream: int | None = None  # the descriptor that the host is on
+    stream: int | None = None  # the descriptor that goes to the host
 
     @abc.abstractmethod
     def descriptors(self) -> list[int]:
@@ -32,18 +32,16 @@ class Port(abc.ABC):
         return 0
 
 
-class SerialPort(Port):
-    """Only root can open it, and it stays connected across snapshots."""
+class PlainPort(Port):
+    """Only root has it, and it stays connected across snapshots."""
 
-    stream: int
-
-    def __init__(self) -> None:
-        while not (ports := list(Path("/dev").glob("vport*"))):
-            time.sleep(0.01)  # the device announces its ports some time after its driver has loaded
-        self.stream = os.open(ports[0], os.O_RDWR | os.O_NONBLOCK)
+    def __init__(self, incoming: int, outgoing: int) -> None:
+        self.incoming, self.stream = incoming, outgoing
+        for descriptor in (incoming, outgoing):
+            os.set_blocking(descriptor, False)
 
     def descriptors(self) -> list[int]:
-        return [self.stream]
+        return [self.incoming]
 
     def read(self, descriptor: int) -> bytes:
         try:
@@ -59,7 +57,7 @@ class VsockPort(Port):
     it has also sent through `tickets`, a serial port that only it holds. A ticket is good once.
     """
 
-    def __init__(self, tickets: SerialPort | None) -> None:
+    def __init__(self, tickets: PlainPort | None) -> None:
         self._tickets = tickets
         self._ticket = b""
         self._callers: dict[int, bytes] = {}  # what each has presented so far
@@ -79,7 +77,7 @@ class VsockPort(Port):
         elif descriptor in self._callers:
             if data := self._receive(descriptor, TICKET_SIZE + 1 - len(self._callers[descriptor])):
                 self._callers[descriptor] += data
-        elif self._tickets and descriptor == self._tickets.stream:
+        elif self._tickets and descriptor == self._tickets.incoming:
             self._ticket = (self._ticket + self._tickets.read(descriptor))[-TICKET_SIZE:]
         self._admit()
         return b""
@@ -123,10 +121,8 @@ class VsockPort(Port):
             self.stream = None
 
 
-def open_port() -> Port:
-    arguments = Path("/proc/cmdline").read_text().split()
-    if "warmcell.link=vsock" in arguments:
-        return VsockPort(None)
-    if "warmcell.link=vsock-with-ticket" in arguments:
-        return VsockPort(SerialPort())
-    return SerialPort()
+def serial() -> PlainPort:
+    while not (ports := list(Path("/dev").glob("vport*"))):
+        time.sleep(0.01)  # the device announces its ports some time after its driver has loaded
+    descriptor = os.open(ports[0], os.O_RDWR | os.O_NONBLOCK)
+    return PlainPort(descriptor, descriptor)

@@ -55,7 +55,7 @@ def _refuse_by_argument(number: int, test: int, value: int) -> bytes:
     )
 
 
-def program(*, pretend_chown: bool = False) -> bytes:
+def program(*, pretend_chown: bool = False, allow_ptrace: bool = False) -> bytes:
     """The filter. With `pretend_chown`, dpkg can run in a namespace that has only one user."""
     return b"".join(
         [
@@ -66,7 +66,10 @@ def program(*, pretend_chown: bool = False) -> bytes:
             _op(_LOAD, _NUMBER),
             _op(_IF_ANY_BIT, _X32_BIT, skip_if_false=1),
             _op(_RETURN, _ERRNO | errno.ENOSYS),
-            _answer(FORBIDDEN.values(), REFUSED),
+            _answer(
+                (number for name, number in FORBIDDEN.items() if not (allow_ptrace and name == "ptrace")),
+                REFUSED,
+            ),
             # A filter cannot read clone3's flags. On ENOSYS, libc falls back to clone.
             _answer([_CLONE3], errno.ENOSYS),
             _answer(_CHOWN.values() if pretend_chown else [], 0),

@@ -13,9 +13,11 @@ The agent must never wait on this file system, since it is the one that answers 
 import contextlib
 import errno
 import json
+import math
 import os
 import select
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,12 +28,16 @@ from warmcell_guest.media import FILE_REPLY, FILE_REQUEST
 from warmcell_guest.system import USER
 from warmcell_guest.wire import Parts
 
+NOBODYS_NAME = ".warmcell-look-again"  # is missing from every folder, with no need to ask
+
 _DELIMITER = b"<IDS|MSG>"
 
 
 class Share:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, remember_for: int) -> None:
+        """Its users may remember an answer for that many seconds."""
         self.path = path
+        self._valid = remember_for
         self.client = b""  # the route to whoever has the folder
         self.outbox: list[Parts] = []
         self.descriptor = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
@@ -42,12 +48,14 @@ class Share:
         path.mkdir()
         options = f"fd={self.descriptor},rootmode=40000,user_id=0,group_id=0,allow_other"
         linux.mount("share", str(path), "fuse", linux.MS_NOSUID | linux.MS_NODEV, options)
-        device = self.meanwhile(lambda: path.stat().st_dev)
-        Path(f"/sys/class/bdi/0:{os.minor(device)}/read_ahead_kb").write_text(str(fuse.MAX_READ >> 10))
 
-    def meanwhile(self, action: Callable[[], Any]) -> Any:
-        """Do what asks this file system about its root, which needs no client to answer."""
+    def meanwhile(self, action: Callable[[], Any], patience: float = math.inf) -> Any:
+        """Do what asks this file system about its root, which needs no client to answer.
+
+        If it does wait for a client, it is left to finish alone after `patience` seconds.
+        """
         outcome: list[Any] = []
+        deadline = time.monotonic() + patience
 
         def attempt() -> None:
             try:
@@ -57,6 +65,8 @@ class Share:
 
         (thread := threading.Thread(target=attempt)).start()
         while thread.is_alive():
+            if time.monotonic() > deadline:
+                return None
             select.select([self.descriptor], [], [], 0.002)
             self.serve()
         if isinstance(outcome[0], OSError):
@@ -78,9 +88,11 @@ class Share:
             case Op.STATFS:
                 self._answer(number, fuse.STATFS)
             case Op.GETATTR if node == fuse.ROOT:
-                self._answer(number, fuse.described(fuse.attributes(node, USER, True, 0, 0)))
+                self._answer(number, fuse.described(fuse.attributes(node, USER, True, 0, 0), self._valid))
             case Op.GETATTR:
                 self._ask(number, operation, node, "stat", path)
+            case Op.LOOKUP if body[:-1] == NOBODYS_NAME.encode():
+                self._answer(number, error=errno.ENOENT)
             case Op.LOOKUP:
                 self._ask(
                     number, operation, node, "stat", os.path.join(path, body[:-1].decode(errors="replace"))
@@ -93,6 +105,8 @@ class Share:
                 self._answer(number, self._listings[handle][offset : offset + size])
             case Op.RELEASEDIR:
                 self._listings.pop(handle, None)
+                self._answer(number)
+            case Op.ACCESS | Op.FLUSH | Op.RELEASE:
                 self._answer(number)
             case Op.INTERRUPT:
                 if self._waiting.pop(handle, None):
@@ -118,10 +132,12 @@ class Share:
             elif operation == Op.READ:
                 self._answer(number, b"".join(buffers))
             elif operation == Op.GETATTR:
-                self._answer(number, fuse.described(fuse.attributes(node, USER, *reply["stat"])))
+                self._answer(number, fuse.described(fuse.attributes(node, USER, *reply["stat"]), self._valid))
             else:
                 node = self._node(path, bool(reply["stat"][0]))
-                self._answer(number, fuse.found(node, fuse.attributes(node, USER, *reply["stat"])))
+                self._answer(
+                    number, fuse.found(node, fuse.attributes(node, USER, *reply["stat"]), self._valid)
+                )
             del self._waiting[number]
         return True
 

@@ -1,4 +1,4 @@
-"""ipykernel and all that it starts: unprivileged, and limited so that the agent can always answer."""
+"""ipykernel and all that it starts: unprivileged, and in a Group."""
 
 import contextlib
 import json
@@ -7,19 +7,19 @@ import select
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 from warmcell_guest import linux
+from warmcell_guest.groups import Group
 from warmcell_guest.system import HOME, USER
-from warmcell_guest.wire import MIB, Lane
+from warmcell_guest.wire import Lane
 
-MAX_PROCESSES = 512
 SOCKETS = Path("/run/kernel")
 CONNECTION_FILE = SOCKETS / "kernel.json"
 PORTS = {Lane.SHELL: 1, Lane.IOPUB: 2, Lane.STDIN: 3, Lane.CONTROL: 4}
 
-_CGROUP = Path("/sys/fs/cgroup/workload")
-_RESERVED_FOR_AGENT = 64 * MIB
+_ONLY_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _HOOK_PATIENCE = 45  # in a fork, a cell may be holding the interpreter's lock
 _ENVIRONMENT = {
     "HOME": HOME,
@@ -41,16 +41,16 @@ def address(lane: Lane) -> str:
 
 
 class Workload:
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
         _write_connection_file()
-        _make_cgroup()
+        self.group = group
         self._hook, theirs = socket.socketpair()
         self.pid = os.fork()
         if self.pid == 0:
+            group.join()
             _become_kernel(theirs)
         theirs.close()
         self._hook.settimeout(_HOOK_PATIENCE)
-        self._handle = os.pidfd_open(self.pid)
 
     def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
         """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
@@ -63,36 +63,14 @@ class Workload:
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
-        if number == signal.SIGINT and int((_CGROUP / "pids.current").read_text()) > 0.9 * MAX_PROCESSES:
-            self._kill_subprocesses()
-
-    def _kill_subprocesses(self) -> None:
-        """A fork bomb outruns any signal, and would leave ipykernel no time to act on its own."""
-        (_CGROUP / "pids.max").write_text("0")
-        done = {self.pid}
-        while rest := set(map(int, (_CGROUP / "cgroup.procs").read_text().split())) - done:
-            for pid in rest:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            done |= rest
-        (_CGROUP / "pids.max").write_text(str(MAX_PROCESSES))
+        if number == signal.SIGINT and self.group.is_nearly_full():
+            self.group.kill(but=[self.pid])  # a fork bomb would leave ipykernel no time to act on its own
 
     def wait(self, timeout: float) -> None:
-        select.select([self._handle], [], [], timeout)
-
-    def kill(self) -> None:
-        (_CGROUP / "cgroup.kill").write_text("1")
-
-    def cpu_seconds(self) -> float:
-        return _counter(_CGROUP / "cpu.stat", "usage_usec") / 1e6
-
-    def oom_kills(self) -> int:
-        return _counter(_CGROUP / "memory.events", "oom_kill")
-
-
-def _counter(table: Path, name: str) -> int:
-    words = table.read_bytes().split()
-    return int(words[words.index(name.encode()) + 1])
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(ChildProcessError):
+            while time.monotonic() < deadline and not os.waitid(os.P_PID, self.pid, _ONLY_LOOK):
+                time.sleep(0.01)
 
 
 def _write_connection_file() -> None:
@@ -105,17 +83,7 @@ def _write_connection_file() -> None:
         os.chown(path, USER, USER)
 
 
-def _make_cgroup() -> None:
-    (_CGROUP.parent / "cgroup.subtree_control").write_text("+cpu +memory +pids")
-    _CGROUP.mkdir()
-    available = _counter(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    (_CGROUP / "memory.max").write_text(str(available - _RESERVED_FOR_AGENT))
-    # As one group, any number of busy processes gets no more of the CPU than the agent alone.
-    (_CGROUP / "pids.max").write_text(str(MAX_PROCESSES))
-
-
 def _become_kernel(hook: socket.socket) -> None:
-    (_CGROUP / "cgroup.procs").write_text("0")
     os.setsid()  # so that an interrupt reaches the cell's subprocesses too
     os.chdir(HOME)
     nothing = os.open(os.devnull, os.O_RDWR)

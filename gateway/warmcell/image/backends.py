@@ -34,6 +34,10 @@ def check_request(settings: Settings) -> None:
     """Refuse what is plainly impossible, before anything is built."""
     if settings.backend == "firecracker" and not _allows_firecracker(settings):
         raise InvalidInput("Firecracker needs KVM and vsock; set `accelerator` and `transport` to auto")
+    if settings.backend == "gvisor" and (settings.accelerator, settings.transport) != ("auto", "auto"):
+        raise InvalidInput(
+            "gVisor is not a VM, and has no such choices; set `accelerator` and `transport` to auto"
+        )
     if _needs_kvm(settings):
         with _explained("KVM was asked for"):
             kvm.check()
@@ -41,6 +45,8 @@ def check_request(settings: Settings) -> None:
 
 def foresee(settings: Settings) -> Choice | None:
     """What `choose` will say, if that is certain with no tools to try."""
+    if settings.backend == "gvisor":
+        return Choice(_gvisor(Path(), ""), [])
     reasons = []
     if settings.accelerator != "tcg":
         try:
@@ -53,6 +59,8 @@ def foresee(settings: Settings) -> Choice | None:
 
 async def choose(settings: Settings, tools: Artifact, progress: Progress, *, download: bool = True) -> Choice:
     """What was asked for by name is never replaced: that raises HostError."""
+    if settings.backend == "gvisor":
+        return Choice(recall(tools, {"backend": "gvisor"}), [])
     accelerator, reasons = "tcg", []
     if settings.accelerator != "tcg":
         try:
@@ -79,6 +87,8 @@ def recall(tools: Artifact, facts: Mapping[str, str]) -> Backend:
     """The backend that a template's facts describe."""
     if facts["backend"] == "firecracker":
         return _firecracker(tools, Shelf(tools.home, "vmms").get(facts["program"]))
+    if facts["backend"] == "gvisor":
+        return _gvisor(tools.path, tools.facts["debian"]["runsc"])
     return _qemu(tools, facts["accelerator"], facts["transport"])
 
 
@@ -108,6 +118,12 @@ def _firecracker(tools: Artifact, program: Artifact) -> Backend:
     from warmcell.machine.firecracker import Firecracker
 
     return Firecracker(tools.path, program / "firecracker", program.facts["version"])
+
+
+def _gvisor(tools: Path, version: str) -> Backend:
+    from warmcell.machine.gvisor import Gvisor
+
+    return Gvisor(tools, version)
 
 
 async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) -> None:

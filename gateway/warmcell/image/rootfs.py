@@ -57,6 +57,8 @@ find /{_SITE} -name '*.py' ! -path '*/tests/*' -print0 |
     xargs -0 -n 500 -P "$(nproc)" python3 -m compileall -qq --invalidation-mode unchecked-hash || true
 chmod -R a+rX /usr /etc /var
 """
+# gVisor maps a file straight from the image, so none may have its tail packed beside its inode.
+_PACK = ("/usr/bin/mkfs.erofs", "--quiet", "--all-root", "-x-1", "-T0", "-Uclear", "-Enoinline_data")
 _ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin", "DEBIAN_FRONTEND": "noninteractive", "LC_ALL": "C.UTF-8"}
 
 
@@ -66,6 +68,7 @@ def inputs(recipe: Recipe) -> object:
         _DEBIAN,
         _PYTHON,
         _INSTALL,
+        _PACK,
         recipe.debian,
         recipe.python,
         recipe.requirements,
@@ -96,8 +99,7 @@ async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Prog
 
     progress("Packing the root file system")
     (packed := staging / "rootfs").touch()
-    command = ["/usr/bin/mkfs.erofs", "--quiet", "--all-root", "-x-1", "-T0", "-Uclear", "/rootfs", "/tree"]
-    await tools.run(toolbox, command, writable={"/rootfs": packed, "/tree": tree})
+    await tools.run(toolbox, [*_PACK, "/rootfs", "/tree"], writable={"/rootfs": packed, "/tree": tree})
     os.chown(packed, os.geteuid(), os.getegid())
     await waiting.in_thread(shutil.rmtree, tree)
     return {"debian": debian, "python": python}

@@ -1,4 +1,4 @@
-"""The tools root: Debian's QEMU, Linux kernel and file system tools, unpacked under `home`.
+"""The tools root: Debian's QEMU, gVisor, Linux kernel and file system tools, unpacked under `home`.
 
 So every host runs the same VMM, and upgrading the host cannot strand a suspended kernel.
 """
@@ -21,6 +21,7 @@ PACKAGES = (
     "libjs-codemirror",  # the console's editor
     "linux-image-cloud-amd64",
     "qemu-system-x86",
+    "runsc",
     "util-linux",
 )
 _INPUTS = [fetch.SUITE, PACKAGES, "vmlinuz", "vmlinux"]
@@ -33,7 +34,7 @@ def find(home: Path) -> Artifact | None:
 async def obtain(home: Path, progress: Progress, *, fresh: bool = False) -> Artifact:
     async def build(staging: Path) -> Facts:
         await jail.probe()  # before the download, so that a host that cannot work says so at once
-        progress("Fetching QEMU and Linux")
+        progress("Fetching QEMU, gVisor and Linux")
         tree = staging / "tree"
         versions = await fetch.debian(PACKAGES, tree)
         next(tree.glob("boot/vmlinuz-*")).rename(staging / "vmlinuz")

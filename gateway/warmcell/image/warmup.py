@@ -60,7 +60,7 @@ async def warm(link: Link, recipe: Recipe, progress: Progress) -> None:
         await _request(link, "complete_request", {"code": code, "cursor_pos": len(code)})
     await identity.rehearse(link)
     await run(link, _FORGET.format(recipe.hooks.in_clones), "clearing the warm-up", silent=True)
-    for call in ("changed_files", "cpu_seconds", "flush"):
+    for call in ("changed_files", "cpu_seconds", "flush", "settle"):
         await link.call(call)
 
 

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import dataclasses
 import os
-import socket
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Self
@@ -14,7 +13,7 @@ from warmcell.errors import MachineError, WarmcellError
 from warmcell.machine import kvm, sparse
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import Jail, refusal
-from warmcell.machine.memory import MappedMemory
+from warmcell.machine.link import Connection
 from warmcell.machine.sparse import Extent
 from warmcell_guest.wire import MIB
 
@@ -83,6 +82,14 @@ class Usage:
     cpu_seconds: float = 0
     memory_bytes: int = 0  # its own, without the template's pages that it shares
 
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        with contextlib.suppress(OSError, ValueError):
+            times = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15]
+            _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_bytes().split())
+            return cls(sum(map(int, times)) / os.sysconf("SC_CLK_TCK"), (resident - shared) * sparse.PAGE)
+        return cls()
+
 
 class Machine(abc.ABC):
     """One jailed VMM process."""
@@ -92,10 +99,9 @@ class Machine(abc.ABC):
     def __init__(self, jail: Jail, hardware: Hardware) -> None:
         self.jail = jail
         self.hardware = hardware
-        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
 
     @abc.abstractmethod
-    async def open_link(self, patience: float = PATIENCE) -> socket.socket:
+    async def open_link(self, patience: float = PATIENCE) -> Connection:
         """A new connection to the agent, which the caller owns."""
 
     @abc.abstractmethod
@@ -111,14 +117,7 @@ class Machine(abc.ABC):
         await self.jail.kill()
 
     def usage(self) -> Usage:
-        with contextlib.suppress(OSError, ValueError):
-            if not self.jail.ended:
-                times = Path(f"/proc/{self.jail.pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
-                _, resident, shared, *_ = map(int, Path(f"/proc/{self.jail.pid}/statm").read_bytes().split())
-                return Usage(
-                    sum(map(int, times)) / os.sysconf("SC_CLK_TCK"), (resident - shared) * sparse.PAGE
-                )
-        return Usage()
+        return Usage() if self.jail.ended else Usage.of(self.jail.pid)
 
     async def failure(self, cause: Exception) -> WarmcellError:
         """Kill a VMM that can no longer be talked to, and say what happened."""
@@ -143,12 +142,21 @@ class Backend(abc.ABC):
     @property
     def compatibility(self) -> dict[str, str]:
         """Whatever must be the same for one of its snapshots to be restored."""
-        processor = kvm.processor_fingerprint() if self.accelerator == "kvm" else "any"
+        processor = kvm.processor_fingerprint() if self.native else "any"
         return {**self.describe(), "vmm": self.version, "processor": processor, "machine": _MACHINE_VERSION}
+
+    @property
+    def native(self) -> bool:
+        """Whether guests run on the host's processor, and so know its features."""
+        return self.accelerator != "tcg"
+
+    def most_stored_mib(self, size: Size) -> int:
+        """The most of the host's disk that one machine can take, with its snapshot."""
+        return size.memory_mib + size.disk_mib
 
     @abc.abstractmethod
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
-        """A machine that is running the tools' Linux."""
+        """A machine that is running the agent in `initrd`."""
 
     @abc.abstractmethod
     async def restore(self, hardware: Hardware, state: State) -> Machine:

@@ -12,6 +12,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 import tempfile
@@ -44,6 +45,7 @@ class Confinement:
     devices: Sequence[str] = ()
     tmpfs: Mapping[str, int] = dataclasses.field(default_factory=dict)  # folders in memory, and their sizes
     limits: Limits | None = None
+    may_trace: bool = False  # its own children, which are all that it can see
     installer: bool = False  # may change `root`, and takes itself for the root user
 
 
@@ -62,10 +64,13 @@ class Jail:
         cgroup.parents()  # now: it rearranges our cgroup only while that holds just us and our children
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
-                info, info_end = _pipe(ours, theirs)
-                gate_end, gate = _pipe(theirs, ours)
-                rules, rules_end = _pipe(theirs, theirs)
-                os.write(rules_end, seccomp.program(pretend_chown=confinement.installer))
+                info, info_end = pipe(ours, theirs)
+                gate_end, gate = pipe(theirs, ours)
+                rules, rules_end = pipe(theirs, theirs)
+                os.write(
+                    rules_end,
+                    seccomp.program(pretend_chown=confinement.installer, allow_ptrace=confinement.may_trace),
+                )
                 options = ["--info-fd", str(info_end), "--seccomp", str(rules)]
                 options += ["--userns-block-fd" if _is_root() else "--block-fd", str(gate_end)]
                 launcher = subprocess.Popen(
@@ -227,11 +232,16 @@ def _is_root() -> bool:
     return os.geteuid() == 0
 
 
-def _pipe(reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack) -> tuple[int, int]:
+def pipe(reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack) -> tuple[int, int]:
     reader, writer = os.pipe()
     reader_owner.callback(os.close, reader)
     writer_owner.callback(os.close, writer)
     return reader, writer
+
+
+def socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, int]:
+    near, far = socket.socketpair()
+    return ours.enter_context(near), theirs.enter_context(far).fileno()
 
 
 def _arguments(confinement: Confinement) -> list[str]:

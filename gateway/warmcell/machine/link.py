@@ -1,14 +1,15 @@
-"""The host's end of the Link: `wire.Endpoint` on an asyncio socket, and calls to the agent.
+"""The host's end of the Link: `wire.Endpoint` on a socket or two pipes, and calls to the agent.
 
 A guest that breaks the protocol, or stalls, breaks its Link and nothing else.
 """
 
 import asyncio
+import io
 import itertools
 import socket
 from collections.abc import Callable, Iterator
 from types import UnionType
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 
@@ -21,6 +22,14 @@ from warmcell_guest.wire import Lane, Parts, Phase
 T = TypeVar("T")
 
 PATIENCE = 60.0  # seconds that a guest may take over an answer, or over one frame
+
+
+class Pipes(NamedTuple):
+    reader: int
+    writer: int
+
+
+Connection = socket.socket | Pipes
 
 
 class Exit(msgspec.Struct):
@@ -52,17 +61,23 @@ class Link(asyncio.Protocol):
         self.exit: Exit | None = None  # how ipykernel ended, once it has
         self.changes = waiting.Changes()
         self._endpoint = wire.Endpoint(host=True)
-        self._transport: asyncio.Transport | None = None
+        self._transport: asyncio.WriteTransport | None = None
+        self._reading_pipe: asyncio.ReadTransport | None = None
         self._congested = False
         self._call_ids = itertools.count(1)
         self._answers: dict[int, tuple[_Answer, Parts] | None] = {}
         self._stall_timer: asyncio.TimerHandle | None = None
         self._frames_at_timer = 0
 
-    async def dial(self, connection: socket.socket, patience: float | None = None) -> None:
+    async def dial(self, connection: Connection, patience: float | None = None) -> None:
         """Take over `connection` and greet the agent."""
         loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.create_connection(lambda: self, sock=connection)
+        if isinstance(connection, Pipes):
+            reader, writer = io.FileIO(connection.reader), io.FileIO(connection.writer, "w")
+            self._reading_pipe, _ = await loop.connect_read_pipe(lambda: self, reader)
+            self._transport, _ = await loop.connect_write_pipe(lambda: self, writer)
+        else:
+            self._transport, _ = await loop.create_connection(lambda: self, sock=connection)
         self._congested = False
         self._endpoint.dial()
         self._flush()
@@ -186,8 +201,11 @@ class Link(asyncio.Protocol):
             self._frames_at_timer = frames
 
     def _hang_up(self) -> None:
-        if transport := self._transport:
-            self._transport = None
-            transport.set_protocol(asyncio.Protocol())  # its last callbacks are not about the next connection
+        transport, pipe, self._transport, self._reading_pipe = self._transport, self._reading_pipe, None, None
+        for end in filter(None, (transport, pipe)):
+            end.set_protocol(asyncio.Protocol())  # its last callbacks are not about the next connection
+        if transport and not transport.is_closing():
             transport.abort()
+        if pipe:
+            pipe.close()
         self._watch_for_stall()

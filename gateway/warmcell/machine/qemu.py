@@ -27,7 +27,8 @@ from warmcell.machine.base import (
     Machine,
     State,
 )
-from warmcell.machine.jail import Confinement, Jail
+from warmcell.machine.jail import Confinement, Jail, socket_pair
+from warmcell.machine.memory import MappedMemory
 from warmcell.machine.vsock import Vhost
 from warmcell_guest.wire import MIB
 
@@ -56,6 +57,7 @@ class QemuMachine(Machine):
         owned: contextlib.ExitStack,
     ) -> None:
         super().__init__(jail, hardware)
+        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
         self._serial = serial
         self._vhost = vhost
         self._saved_devices = saved_devices
@@ -162,8 +164,8 @@ class Qemu(Backend):
         writable folder, no other process can find the sockets, and nothing has to be polled for.
         """
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            monitor, their_monitor = _socket_pair(ours, theirs)
-            serial, their_serial = _socket_pair(ours, theirs)
+            monitor, their_monitor = socket_pair(ours, theirs)
+            serial, their_serial = socket_pair(ours, theirs)
             save, load = _memory_file(ours, b"", os.O_WRONLY), _memory_file(theirs, devices, os.O_RDONLY)
             descriptors = [their_monitor, their_serial, save, load]
             command = [*self._command(hardware, *descriptors), *options]
@@ -215,11 +217,6 @@ class Qemu(Backend):
             *("-add-fd", f"fd={save},set={_SAVE_SET}", "-add-fd", f"fd={load},set={_LOAD_SET}"),
             *("-global", "migration.send-configuration=off"),
         ]
-
-
-def _socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tuple[socket.socket, int]:
-    near, far = socket.socketpair()
-    return ours.enter_context(near), theirs.enter_context(far).fileno()
 
 
 def _memory_file(owner: contextlib.ExitStack, content: bytes, access: int) -> int:

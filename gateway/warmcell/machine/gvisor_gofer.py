@@ -1,0 +1,23 @@
+"""Gives a Sentry one file to map, in the place of gVisor's file server, the gofer.
+
+gVisor cannot checkpoint a mapping of a descriptor that it was simply handed, only of a file that it has
+mounted. It mounts a file with two requests of its LISAFS protocol, whether in a boot or a restore. So we
+say that no others are supported, answer those two ahead of time, and never read what it sends.
+"""
+
+import socket
+import struct
+
+# runsc passes on the first option, and so the second: this mount alone then uses descriptors directly,
+# and the Sentry keeps the stricter filter that it has without `--directfs`.
+MOUNT_OPTIONS = ["ro", "overlayfs_stale_read=,directfs"]
+
+_MOUNT, _OPEN = 1, 7
+_HEADER = struct.Struct("<IH2x")  # the payload's length, and its kind
+_MOUNTED = struct.pack("<Q144xIH2H", 1, 4096, 2, _MOUNT, _OPEN)  # a handle, the largest message, two kinds
+_OPENED = struct.pack("<Q", 2)  # another handle
+
+
+def offer(connection: socket.socket, file: int) -> None:
+    for kind, payload in ((_MOUNT, _MOUNTED), (_OPEN, _OPENED)):
+        socket.send_fds(connection, [_HEADER.pack(len(payload), kind) + payload], [file])

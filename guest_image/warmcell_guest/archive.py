@@ -1,0 +1,219 @@
+"""A copy of a folder in one file, brought up to date in place, and whole whenever its writer is killed.
+
+    block 0    "warmcell files 1\\n", then the offset, length and SHA-256 of the index
+    the rest   the index, which is JSON, and chunks of files
+
+An update writes only to space that the current index does not use, and block 0 goes last.
+"""
+
+import contextlib
+import errno
+import hashlib
+import json
+import os
+import stat
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from warmcell_guest.wire import KIB, MIB
+
+FORMAT = b"warmcell files 1\n"
+CHUNK = MIB
+
+_BLOCK = 4 * KIB
+_HEADER = struct.Struct(f"!{len(FORMAT)}sQQ32s")
+_ZEROS = bytes(CHUNK)
+
+Span = tuple[int, int]  # an offset and a length. With no length, it stands for a chunk of zeros
+
+
+class Entry(NamedTuple):
+    mode: int
+    size: int
+    modified_ns: int
+    chunks: list[Span]
+    target: str = ""  # of a symbolic link; or for a file, an earlier name of the same file
+    xattrs: dict[str, str] = {}  # noqa: RUF012 (a tuple's default)
+
+
+class Archive:
+    def __init__(self, disk: int, root: Path, entries: dict[str, Entry], index: Span) -> None:
+        self._disk = disk
+        self._root = root
+        self._entries = entries  # each folder comes before what is in it
+        self._index = index
+        self._seen = {name: _version(found) for name, found in _walk(root)}
+
+    @classmethod
+    def new(cls, disk: int, root: Path) -> Self:
+        """Wipes the disk. `root` must be empty."""
+        os.ftruncate(disk, 0)
+        archive = cls(disk, root, {}, (0, 0))
+        archive._commit({}, _Space([]))
+        return archive
+
+    @classmethod
+    def unpack(cls, disk: int, root: Path) -> Self:
+        """Into `root`, which must be empty. All that is made gets its owner."""
+        name, offset, length, digest = _HEADER.unpack(os.pread(disk, _HEADER.size, 0).ljust(_HEADER.size))
+        if name != FORMAT or hashlib.sha256(index := os.pread(disk, length, offset)).digest() != digest:
+            raise OSError(errno.EINVAL, "The disk is damaged, or was written by another backend")
+        entries = {
+            name: Entry(mode, size, modified, [(at, count) for at, count in chunks], *rest)
+            for name, (mode, size, modified, chunks, *rest) in json.loads(index).items()
+        }
+        owner = root.stat()
+        for name, entry in entries.items():
+            _make(disk, root, name, entry)
+        for name, entry in reversed(entries.items()):
+            os.chown(root / name, owner.st_uid, owner.st_gid, follow_symlinks=False)
+            if not stat.S_ISLNK(entry.mode):
+                os.chmod(root / name, stat.S_IMODE(entry.mode))
+            os.utime(root / name, ns=(entry.modified_ns,) * 2, follow_symlinks=False)
+        return cls(disk, root, entries, (offset, length))
+
+    def update(self) -> None:
+        found = dict(_walk(self._root))
+        if (versions := {name: _version(info) for name, info in found.items()}) == self._seen:
+            return
+        space = _Space([self._index, *_spans(self._entries)])
+        entries: dict[str, Entry] = {}
+        first_names: dict[int, str] = {}
+        for name, info in found.items():
+            old = self._entries.get(name)
+            first = first_names.get(info.st_ino, "") if stat.S_ISREG(info.st_mode) else ""
+            entry = Entry(info.st_mode, info.st_size, info.st_mtime_ns, [], first)
+            try:
+                if stat.S_ISLNK(info.st_mode):
+                    with _gone_if_missing():
+                        entry = entry._replace(target=os.readlink(self._root / name))
+                elif stat.S_ISDIR(info.st_mode):
+                    entry = entry._replace(xattrs=_xattrs(self._root / name))
+                elif stat.S_ISREG(info.st_mode) and not first:
+                    unchanged = old and not old.target and versions[name] == self._seen.get(name)
+                    entry = old if old and unchanged else self._store(name, info, old, space)
+            except _Gone:
+                del versions[name]
+                continue
+            entries[name] = entry
+            first_names.setdefault(info.st_ino, name)
+        self._commit(entries, space)
+        self._seen = versions
+
+    def _store(self, name: str, info: os.stat_result, old: Entry | None, space: "_Space") -> Entry:
+        """Only chunks that differ are written, so adding to a large file costs a read and no more."""
+        earlier, chunks, size = iter(old.chunks if old else []), [], 0
+        with _gone_if_missing():
+            file = os.open(self._root / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            if os.fstat(file).st_ino != info.st_ino:  # a link may have taken a folder's place
+                raise _Gone
+            while size < info.st_size and (data := os.read(file, min(CHUNK, info.st_size - size))):
+                offset, length = next(earlier, (0, 0))
+                if data == _ZEROS:
+                    offset = length = 0
+                elif length != len(data) or os.pread(self._disk, length, offset) != data:
+                    offset, length = self._write(data, space)
+                chunks.append((offset, length))
+                size += len(data)
+        finally:
+            os.close(file)
+        return Entry(info.st_mode, size, info.st_mtime_ns, chunks)
+
+    def _commit(self, entries: dict[str, Entry], space: "_Space") -> None:
+        index = json.dumps(entries, separators=(",", ":")).encode()
+        span = self._write(index, space)
+        os.fdatasync(self._disk)
+        _write_all(self._disk, _HEADER.pack(FORMAT, *span, hashlib.sha256(index).digest()), 0)
+        self._entries, self._index = entries, span
+        os.fdatasync(self._disk)
+        os.ftruncate(self._disk, max(map(sum, [span, *_spans(entries)])))
+
+    def _write(self, data: bytes, space: "_Space") -> Span:
+        _write_all(self._disk, data, offset := space.take(len(data)))
+        return offset, len(data)
+
+
+class _Space:
+    """The gaps between spans that are in use, lowest first."""
+
+    def __init__(self, used: Iterable[Span]) -> None:
+        self._gaps: list[Span] = []
+        self._end = _BLOCK
+        for offset, length in sorted(used):
+            if offset > self._end:
+                self._gaps.append((self._end, offset - self._end))
+            self._end = max(self._end, offset + length)
+
+    def take(self, size: int) -> int:
+        for at, (offset, length) in enumerate(self._gaps):
+            if length >= size:
+                self._gaps[at : at + 1] = [(offset + size, length - size)] if length > size else []
+                return offset
+        self._end += size
+        return self._end - size
+
+
+class _Gone(Exception):
+    """The user's code has removed or replaced a file while we were looking."""
+
+
+@contextlib.contextmanager
+def _gone_if_missing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _Gone from error
+
+
+def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
+    folders = [""]
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(root / folder) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    yield folder + entry.name, (found := entry.stat(follow_symlinks=False))
+                    if stat.S_ISDIR(found.st_mode):
+                        folders.append(f"{folder}{entry.name}/")
+
+
+def _version(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def _spans(entries: dict[str, Entry]) -> Iterator[Span]:
+    return (span for entry in entries.values() for span in entry.chunks)
+
+
+def _xattrs(folder: Path) -> dict[str, str]:
+    """An overlay marks with one of these a folder that hides what is beneath it."""
+    with _gone_if_missing():
+        names = os.listxattr(folder, follow_symlinks=False)
+        return {name: os.getxattr(folder, name, follow_symlinks=False).hex() for name in names}
+
+
+def _make(disk: int, root: Path, name: str, entry: Entry) -> None:
+    path = root / name
+    if stat.S_ISDIR(entry.mode):
+        path.mkdir()
+        for attribute, value in entry.xattrs.items():
+            os.setxattr(path, attribute, bytes.fromhex(value))
+    elif stat.S_ISLNK(entry.mode):
+        path.symlink_to(entry.target)
+    elif not stat.S_ISREG(entry.mode):
+        os.mknod(path, entry.mode)  # a pipe, a socket, or an overlay's mark for a removed file
+    elif entry.target:
+        path.hardlink_to(root / entry.target)
+    else:
+        with path.open("xb", buffering=0) as file:
+            for number, (offset, length) in enumerate(entry.chunks):
+                _write_all(file.fileno(), os.pread(disk, length, offset), number * CHUNK)
+            file.truncate(entry.size)
+
+
+def _write_all(descriptor: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)

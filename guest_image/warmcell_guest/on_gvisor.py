@@ -1,0 +1,118 @@
+"""The agent's platform under gVisor, whose clock and random numbers are the host's.
+
+gVisor has no block devices and no limit on memory. So /workspace is a tmpfs that the host backs with a
+file, and an Archive of it is kept on the disk; and the agent does what Linux's OOM killer would.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from warmcell_guest import groups, port
+from warmcell_guest.archive import Archive
+from warmcell_guest.groups import Group
+from warmcell_guest.platforms import MOUNTS, Platform
+from warmcell_guest.sentry import DISKS, FROM_HOST, MAX_PROCESSES, MEMORY, MEMORY_TO_MAP, TO_HOST, VOLUME
+from warmcell_guest.share import NOBODYS_NAME, Share
+from warmcell_guest.wire import MIB
+
+_FASTEST_GROWTH = 4000 * MIB  # of a process, in a second
+_SAVE_INTERVAL, _LONGEST_SAVE_INTERVAL = 2.0, 60.0
+_LOOK_PATIENCE = 0.5
+
+
+class GvisorGroup(Group):
+    def __init__(self) -> None:
+        super().__init__([groups.ROOT / name / "workload" for name in ("pids", "cpuacct")], MAX_PROCESSES)
+        self._oom_kills = 0
+
+    def cpu_seconds(self) -> float:
+        return int((groups.ROOT / "cpuacct/workload/cpuacct.usage").read_text()) / 1e9
+
+    def oom_kills(self) -> int:
+        return self._oom_kills
+
+    def guard_memory(self) -> None:
+        """The more room there is, the less often we need to look."""
+        while True:
+            room = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - groups.RESERVED_FOR_AGENT
+            if room > 0:
+                time.sleep(max(room / _FASTEST_GROWTH, 0.01))
+                continue
+            with contextlib.suppress(ValueError, ProcessLookupError):
+                largest = max(self.members(), key=_resident_pages)
+                self._oom_kills += 1
+                os.kill(largest, signal.SIGKILL)
+            time.sleep(0.25)  # for its memory to come back
+
+
+class Gvisor(Platform):
+    group: GvisorGroup
+
+    def __init__(self, heap_offset: int) -> None:
+        for descriptor in (FROM_HOST, TO_HOST, MEMORY, *DISKS):
+            os.set_inheritable(descriptor, False)
+        # The workload holds this until `settle`.
+        self._heap_to_map, self._heap_offset = os.open(MEMORY_TO_MAP, os.O_RDONLY), heap_offset
+        os.set_inheritable(self._heap_to_map, True)
+        Path(VOLUME, "files").mkdir()
+        self._archive = Archive.new(DISKS[0], Path(VOLUME, "files"))
+        self._saving = threading.Lock()
+        self.group = GvisorGroup()
+        self.share = Share(MOUNTS / "share", remember_for=0)  # nothing could make gVisor forget
+
+    def start(self) -> None:
+        for work in (self.group.guard_memory, self._save_now_and_then):
+            threading.Thread(target=work, daemon=True).start()
+
+    def open_port(self) -> port.Port:
+        return port.PlainPort(FROM_HOST, TO_HOST)
+
+    def mount_disk(self, *, used: bool) -> Path:
+        if used:
+            with self._saving:
+                self._archive = Archive.unpack(DISKS[1], Path(VOLUME, "files"))
+        return Path(VOLUME)
+
+    def look_again(self, overlay: str, pid: int) -> None:
+        """gVisor keeps the listing of a folder that is in use, until a name is made through the overlay."""
+
+        def stir() -> None:
+            for folder in (overlay, f"/proc/{pid}/cwd"):
+                with contextlib.suppress(OSError):
+                    os.mkdir(f"{folder}/{NOBODYS_NAME}")
+                    os.rmdir(f"{folder}/{NOBODYS_NAME}")
+
+        self.share.meanwhile(stir, _LOOK_PATIENCE)
+
+    def sync(self) -> None:
+        with self._saving:
+            self._archive.update()
+
+    keep_files = sync
+
+    def settle(self, pid: int) -> None:
+        numbers = (self._heap_offset, self._heap_to_map, pid, os.getpid())
+        command = [sys.executable, "-P", "-m", "warmcell_guest.heap", *map(str, numbers)]
+        subprocess.run(command, pass_fds=[MEMORY], check=True)
+
+    def _save_now_and_then(self) -> None:
+        """For what a long cell writes. The more there is to look through, the less often we do."""
+        pause = _SAVE_INTERVAL
+        while True:
+            time.sleep(pause)
+            start = time.monotonic()
+            with contextlib.suppress(OSError):  # the end of the cell will try again, and say so
+                self.sync()
+            pause = min(max(_SAVE_INTERVAL, 50 * (time.monotonic() - start)), _LONGEST_SAVE_INTERVAL)
+
+
+def _resident_pages(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return 0

@@ -1,0 +1,49 @@
+"""The seam between the agent and what it runs on: Linux in a VM, or gVisor."""
+
+import abc
+from pathlib import Path
+
+from warmcell_guest.groups import Group
+from warmcell_guest.port import Port
+from warmcell_guest.share import Share
+
+MOUNTS = Path("/run/mounts")
+
+
+class Platform(abc.ABC):
+    """Making one mounts what it needs, and starts no thread."""
+
+    group: Group
+    share: Share
+    overlay_options = ""
+
+    @abc.abstractmethod
+    def open_port(self) -> Port: ...
+
+    @abc.abstractmethod
+    def mount_disk(self, *, used: bool) -> Path:
+        """A folder whose `files` outlive this guest. A template calls it first, for the empty disk."""
+
+    @abc.abstractmethod
+    def look_again(self, overlay: str, pid: int) -> None:
+        """Make the process `pid` see names that have changed beneath the overlay."""
+
+    @abc.abstractmethod
+    def sync(self) -> None:
+        """Bring the disk up to date."""
+
+    @abc.abstractmethod
+    def settle(self, pid: int) -> None:
+        """The template's last step: arrange our memory, and that of `pid`, so that clones are cheap."""
+
+    def start(self) -> None:  # noqa: B027
+        """Called once the workload has been forked, and so threads are safe."""
+
+    def keep_files(self) -> None:  # noqa: B027
+        """Called after a cell, for a platform on which the cell's own `fsync` reaches no disk."""
+
+    def set_clock(self, now_ns: int) -> None:  # noqa: B027
+        """For a platform whose clock stops with it."""
+
+    def reseed(self, entropy: bytes) -> None:  # noqa: B027
+        """For a platform whose random generator is in its snapshots."""
