@@ -1,85 +1,92 @@
-"""What the benchmarks share: a gateway to measure, and a table of figures beside their targets."""
+"""Figures beside their targets: printed, as JSON, and as a chart."""
 
-import contextlib
 import dataclasses
+import json
+import math
 import os
-import subprocess
-import sys
-from collections.abc import Iterator
+import platform
+import statistics
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
-import httpx
-import psutil
 
-TOKEN = "benchmark"
+@dataclasses.dataclass
+class Side:
+    """One contender's samples."""
+
+    name: str
+    samples: list[float]
+
+    @property
+    def p50(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def p95(self) -> float:
+        return sorted(self.samples)[math.ceil(0.95 * len(self.samples)) - 1]
+
+    def __str__(self) -> str:
+        return f"{self.p50:.1f}" if len(self.samples) == 1 else f"{self.p50:.1f} (p95 {self.p95:.1f})"
 
 
 @dataclasses.dataclass
 class Row:
     name: str
     value: float
-    target: float
+    target: float | None = None
     detail: str = ""
+    sides: Sequence[Side] = ()
+
+    @classmethod
+    def ratio(cls, name: str, ours: Side, theirs: Side, target: float | None, unit: str = "ms") -> Self:
+        return cls(
+            name, ours.p50 / theirs.p50, target, f"{ours} {unit}; {theirs.name} {theirs}", (ours, theirs)
+        )
 
     @property
     def met(self) -> bool:
-        return self.value <= self.target
+        return self.target is None or self.value <= self.target
 
     def __str__(self) -> str:
-        verdict = "met" if self.met else "MISSED"
-        return f"{self.name:52} {self.value:7.2f}  target {self.target:<5g} {verdict:6}  {self.detail}"
-
-
-@dataclasses.dataclass
-class Server:
-    process: psutil.Process
-    http: httpx.Client
-
-    def create(self, **body: object) -> str:
-        return f"/api/kernels/{self.http.post('/api/kernels', json=body).raise_for_status().json()['id']}"
-
-    def execute(self, kernel: str, code: str) -> str | None:
-        execution = self.http.post(f"{kernel}/execute", json={"code": code}).raise_for_status().json()
-        if execution["status"] != "ok":
-            raise RuntimeError(execution["error"])
-        text: str | None = execution["text"]
-        return text
-
-    def suspend(self, kernel: str) -> int:
-        """Returns the size of its snapshot."""
-        return int(
-            self.http.post(f"{kernel}/suspend").raise_for_status().json()["warmcell"]["suspended_bytes"]
-        )
-
-
-def client(url: str) -> httpx.Client:
-    return httpx.Client(base_url=url, headers={"Authorization": f"token {TOKEN}"}, timeout=600)
-
-
-@contextlib.contextmanager
-def gateway(state_dir: Path, *flags: str) -> Iterator[Server]:
-    command = [
-        sys.executable,
-        "-m",
-        "warmcell",
-        "serve",
-        "--port=0",
-        f"--token={TOKEN}",
-        f"--state-dir={state_dir}",
-    ]
-    with subprocess.Popen(
-        [*command, *flags], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
-    ) as process:
-        try:
-            assert process.stdout is not None
-            with client(process.stdout.readline().split()[4]) as http:
-                yield Server(psutil.Process(process.pid), http)
-        finally:
-            process.terminate()
-            process.communicate()
+        verdict = "" if self.target is None else f"{'met' if self.met else 'MISSED':6} {self.target:g}"
+        return f"{self.name:52} {self.value:7.3f}  {verdict:11}  {self.detail}"
 
 
 def hardware() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{os.cpu_count()} cores of {name}"
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
+    return f"{os.cpu_count()} cores of {name}, {memory} GiB, Linux {platform.release().partition('-')[0]}"
+
+
+def write_json(results: dict[str, list[Row]], path: Path) -> None:
+    def plain(row: Row) -> dict[str, object]:
+        sides = [{**dataclasses.asdict(side), "p50": side.p50, "p95": side.p95} for side in row.sides]
+        return {**dataclasses.asdict(row), "met": row.met, "sides": sides}
+
+    backends = {backend: list(map(plain, rows)) for backend, rows in results.items()}
+    path.write_text(json.dumps({"version": 1, "hardware": hardware(), "backends": backends}, indent=1))
+
+
+def draw(results: dict[str, list[Row]], path: Path) -> None:
+    """Each ratio to a peer, as a bar from parity, with its target marked."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(3.2 + 4.2 * len(results), 5), layout="constrained")
+    figure.suptitle(f"warmcell against its peers, as a ratio of medians: left is better\n{hardware()}")
+    panels = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (backend, all_rows) in zip(panels, results.items(), strict=True):
+        rows = [row for row in reversed(all_rows) if row.sides]
+        colours = ["#2a78b5" if row.met else "#d1603d" for row in rows]
+        bars = axes.barh([row.name for row in rows], [row.value - 1 for row in rows], 0.6, 1, color=colours)
+        axes.bar_label(bars, [f"{row.value:.2g}" for row in rows], padding=3, fontsize=9)
+        marked = [(row.target, at) for at, row in enumerate(rows) if row.target]
+        axes.vlines([x for x, _ in marked], *([at + by for _, at in marked] for by in (0.3, 0.5)), color="k")
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.set(title=backend, xscale="log", xlabel="A tick marks the target; orange misses it")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.use_sticky_edges = False
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)

@@ -65,8 +65,12 @@ def vmms(pid=None):
     """The VMM processes that a process has started."""
     found = []
     for child in psutil.Process(pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if re.match("qemu-system|firecracker", child.name()) and is_alive(child):
+        with contextlib.suppress(psutil.NoSuchProcess, AttributeError):  # it has gone, or its parent has
+            if (
+                re.match("qemu-system|firecracker|runsc", child.name())
+                and is_alive(child)
+                and child.parent().name() == "bwrap"
+            ):
                 found.append(child)
     return found
 

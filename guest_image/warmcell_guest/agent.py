@@ -1,10 +1,9 @@
-"""Process 1: starts ipykernel, and carries messages between its ZMQ sockets and the Link.
+"""Process 1: starts ipykernel, and carries messages between its sockets and the Link.
 
 One thread and one poll loop, with no timers, so that an idle guest does no work.
 """
 
 import contextlib
-import gc
 import json
 import os
 import signal
@@ -15,6 +14,7 @@ import zmq
 
 from warmcell_guest import system, wire
 from warmcell_guest.calls import Calls
+from warmcell_guest.express import Inlet
 from warmcell_guest.platforms import Platform
 from warmcell_guest.wire import Lane, Parts
 from warmcell_guest.workload import PORTS, Workload, address
@@ -34,6 +34,7 @@ class Agent:
         context = zmq.Context()
         self._sockets = {lane: _connect(context, lane) for lane in PORTS}
         self._lanes = {socket: lane for lane, socket in self._sockets.items()}
+        self._inlets = {inlet.fileno(): (lane, inlet) for lane, inlet in self._workload.inlets.items()}
         self._calls = Calls(platform, self._workload, workspace, self._to_kernel)
         self._share = workspace.share
         self._port = platform.open_port()
@@ -48,6 +49,8 @@ class Agent:
                     self._reap()
                 elif source == self._share.descriptor:
                     self._share.serve()
+                elif source in self._inlets:
+                    self._take(*self._inlets[source])
                 elif source in self._lanes:
                     self._relay(self._lanes[source], events)
                 elif events != _WRITABLE:
@@ -65,6 +68,9 @@ class Agent:
         interests += [(descriptor, _READABLE) for descriptor in self._port.descriptors()]
         if self._unwritten and self._port.stream:
             interests.append((self._port.stream, _WRITABLE))
+        for descriptor, (lane, inlet) in self._inlets.items():
+            if inlet.open and self._link.has_room(lane):
+                interests.append((descriptor, _READABLE))
         for lane, socket in self._sockets.items():
             events = _READABLE * self._link.has_room(lane) | _WRITABLE * self._link.has_message(lane)
             interests.append((socket, events))
@@ -76,8 +82,14 @@ class Agent:
             if lane is not Lane.STDIN or not self._share.take(parts):
                 self._to_kernel(lane, parts)
         if events & _READABLE:
-            parts = self._sockets[lane].recv_multipart()
-            self._link.send(lane, parts if wire.fits(lane, parts) else _too_large(lane, parts))
+            self._to_host(lane, self._sockets[lane].recv_multipart())
+
+    def _take(self, lane: Lane, inlet: Inlet) -> None:
+        while self._link.has_room(lane) and (parts := inlet.receive()):
+            self._to_host(lane, parts)
+
+    def _to_host(self, lane: Lane, parts: Parts) -> None:
+        self._link.send(lane, parts if wire.fits(lane, parts) else _too_large(lane, parts))
 
     def _to_kernel(self, lane: Lane, parts: Parts) -> None:
         self._sockets[lane].send_multipart(parts, zmq.NOBLOCK)
@@ -97,6 +109,8 @@ class Agent:
                     self._report_exit(os.waitstatus_to_exitcode(child[1]))
 
     def _report_exit(self, code: int) -> None:
+        for lane, inlet in self._inlets.values():
+            self._take(lane, inlet)  # its last words
         with contextlib.suppress(OSError):  # the host's disk may be full
             self._calls.on_halt(grace=0)
         out_of_memory = code == -signal.SIGKILL and self._workload.group.oom_kills() > 0
@@ -113,12 +127,9 @@ def _watch_children() -> int:
 
 
 def _connect(context: zmq.Context[zmq.Socket[bytes]], lane: Lane) -> zmq.Socket[bytes]:
-    socket = context.socket(zmq.SUB if lane is Lane.IOPUB else zmq.DEALER)
+    socket = context.socket(zmq.DEALER)
     socket.rcvhwm = 8
-    if lane is Lane.IOPUB:
-        socket.subscribe(b"")
-    else:
-        socket.identity = b"agent"  # ipykernel addresses stdin with the shell request's identity
+    socket.identity = b"agent"  # ipykernel addresses stdin with the shell request's identity
     socket.connect(address(lane))
     return socket
 
@@ -154,9 +165,7 @@ def _platform(name: str, *arguments: str) -> Platform:
 
 
 def main(*arguments: str) -> None:
-    agent = Agent(_platform(*arguments))
-    gc.freeze()
-    agent.run()
+    Agent(_platform(*arguments)).run()
 
 
 if __name__ == "__main__":

@@ -35,7 +35,6 @@ class Entry(NamedTuple):
     modified_ns: int
     chunks: list[Span]
     target: str = ""  # of a symbolic link; or for a file, an earlier name of the same file
-    xattrs: dict[str, str] = {}  # noqa: RUF012 (a tuple's default)
 
 
 class Archive:
@@ -89,8 +88,6 @@ class Archive:
                 if stat.S_ISLNK(info.st_mode):
                     with _gone_if_missing():
                         entry = entry._replace(target=os.readlink(self._root / name))
-                elif stat.S_ISDIR(info.st_mode):
-                    entry = entry._replace(xattrs=_xattrs(self._root / name))
                 elif stat.S_ISREG(info.st_mode) and not first:
                     unchanged = old and not old.target and versions[name] == self._seen.get(name)
                     entry = old if old and unchanged else self._store(name, info, old, space)
@@ -110,7 +107,9 @@ class Archive:
         try:
             if os.fstat(file).st_ino != info.st_ino:  # a link may have taken a folder's place
                 raise _Gone
-            while size < info.st_size and (data := os.read(file, min(CHUNK, info.st_size - size))):
+            # gVisor cannot say where a file's holes are, and reading a terabyte of them would take minutes.
+            end = min(info.st_size, (volume := os.statvfs(file)).f_blocks * volume.f_frsize)
+            while size < end and (data := os.read(file, min(CHUNK, end - size))):
                 offset, length = next(earlier, (0, 0))
                 if data == _ZEROS:
                     offset = length = 0
@@ -120,7 +119,7 @@ class Archive:
                 size += len(data)
         finally:
             os.close(file)
-        return Entry(info.st_mode, size, info.st_mtime_ns, chunks)
+        return Entry(info.st_mode, info.st_size, info.st_mtime_ns, chunks)
 
     def _commit(self, entries: dict[str, Entry], space: "_Space") -> None:
         index = json.dumps(entries, separators=(",", ":")).encode()
@@ -187,23 +186,14 @@ def _spans(entries: dict[str, Entry]) -> Iterator[Span]:
     return (span for entry in entries.values() for span in entry.chunks)
 
 
-def _xattrs(folder: Path) -> dict[str, str]:
-    """An overlay marks with one of these a folder that hides what is beneath it."""
-    with _gone_if_missing():
-        names = os.listxattr(folder, follow_symlinks=False)
-        return {name: os.getxattr(folder, name, follow_symlinks=False).hex() for name in names}
-
-
 def _make(disk: int, root: Path, name: str, entry: Entry) -> None:
     path = root / name
     if stat.S_ISDIR(entry.mode):
         path.mkdir()
-        for attribute, value in entry.xattrs.items():
-            os.setxattr(path, attribute, bytes.fromhex(value))
     elif stat.S_ISLNK(entry.mode):
         path.symlink_to(entry.target)
     elif not stat.S_ISREG(entry.mode):
-        os.mknod(path, entry.mode)  # a pipe, a socket, or an overlay's mark for a removed file
+        os.mknod(path, entry.mode)  # a pipe, a socket, or the mark for a removed file
     elif entry.target:
         path.hardlink_to(root / entry.target)
     else:

@@ -9,7 +9,7 @@ import json
 import signal
 from collections.abc import Callable
 
-from warmcell_guest import system
+from warmcell_guest import freezing, system
 from warmcell_guest.changes import Changes
 from warmcell_guest.files import Files
 from warmcell_guest.media import FILES_WRITTEN
@@ -94,7 +94,7 @@ class Calls:
             for path in paths:
                 with contextlib.suppress(OSError):
                     action(path)
-        self._workspace.look_again(self._workload.pid)
+        self._workspace.look_again()
         self._workspace.share.ask_again()
 
     def on_wake(self, *, now_ns: int) -> None:
@@ -107,7 +107,8 @@ class Calls:
         self._platform.sync()
 
     def on_settle(self) -> None:
-        self._platform.settle(self._workload.pid)
+        freezing.freeze()
+        self._platform.settle()
 
     def on_halt(self, *, grace: float) -> None:
         """End the user's processes, giving ipykernel `grace` seconds to close its files."""
@@ -133,7 +134,7 @@ class Calls:
 
     def on_remove_file(self, *, path: str) -> None:
         self._files.remove(path)
-        self._workspace.look_again(self._workload.pid)
+        self._workspace.look_again()
 
     def on_open_file(self, *, handle: int, path: str) -> int | None:
         return self._files.open(handle, path)
@@ -149,7 +150,7 @@ class Calls:
 
     def on_publish_file(self, *, handle: int, path: str) -> None:
         self._files.publish(handle, path)
-        self._workspace.look_again(self._workload.pid)
+        self._workspace.look_again()
 
     def on_close_file(self, *, handle: int) -> None:
         self._files.close(handle)

@@ -1,38 +1,35 @@
-"""As much of Linux's FUSE protocol as a read-only file system needs, with no I/O. See linux/fuse.h."""
+"""As much of Linux's FUSE protocol as we need, with no I/O. See linux/fuse.h."""
 
 import enum
+import itertools
+import os
 import stat
 import struct
 from collections.abc import Iterable
 
 ROOT = 1
-MAX_READ = 1 << 20
+MAX_READ, MAX_WRITE = 1 << 20, 1 << 17
 
 REQUEST = struct.Struct("<IIQQ16x")  # length, operation, number, node
 READ = struct.Struct("<QQI")  # handle, offset, size; a release or an interrupt begins as this does
 
+_ATOMIC_TRUNCATE, _BIG_WRITES = 1 << 3, 1 << 5
 _ASYNC_READ, _AUTO_INVAL_DATA, _PARALLEL_DIROPS, _MAX_PAGES = 1, 1 << 12, 1 << 18, 1 << 22
+
+_generations = itertools.count(1)
 
 
 class Op(enum.IntEnum):
-    LOOKUP = 1
-    FORGET = 2
-    GETATTR = 3
-    READ = 15
-    STATFS = 17
-    RELEASE = 18
-    FLUSH = 25
-    INIT = 26
-    OPENDIR = 27
-    READDIR = 28
-    RELEASEDIR = 29
-    ACCESS = 34
-    INTERRUPT = 36
+    LOOKUP, FORGET, GETATTR, SETATTR, READLINK, SYMLINK = range(1, 7)
+    MKDIR, UNLINK, RMDIR, RENAME, LINK, OPEN, READ, WRITE, STATFS, RELEASE = range(9, 19)
+    FSYNC = 20
+    FLUSH, INIT, OPENDIR, READDIR, RELEASEDIR = range(25, 30)
+    ACCESS, CREATE, INTERRUPT = range(34, 37)
     BATCH_FORGET = 42
 
 
-_FEATURES = _ASYNC_READ | _AUTO_INVAL_DATA | _PARALLEL_DIROPS | _MAX_PAGES
-INIT = struct.pack("<IIIIHHIIH34x", 7, 31, MAX_READ, _FEATURES, 4, 3, 4096, 1, MAX_READ >> 12)
+_FEATURES = _ASYNC_READ | _ATOMIC_TRUNCATE | _BIG_WRITES | _AUTO_INVAL_DATA | _PARALLEL_DIROPS | _MAX_PAGES
+INIT = struct.pack("<IIIIHHIIH34x", 7, 31, MAX_READ, _FEATURES, 4, 3, MAX_WRITE, 1, MAX_READ >> 12)
 STATFS = struct.pack("<40xIII28x", 4096, 255, 4096)
 
 
@@ -41,14 +38,38 @@ def answer(number: int, body: bytes = b"", error: int = 0) -> bytes:
 
 
 def attributes(node: int, user: int, is_folder: bool, size: int, modified_ns: int) -> bytes:
+    return _attributes(
+        node, user, stat.S_IFDIR | 0o755 if is_folder else stat.S_IFREG | 0o644, size, modified_ns
+    )
+
+
+def attributes_of(node: int, user: int, found: os.stat_result) -> bytes:
+    return _attributes(node, user, found.st_mode, found.st_size, found.st_mtime_ns)
+
+
+def _attributes(node: int, user: int, mode: int, size: int, modified_ns: int) -> bytes:
     seconds, nanoseconds = divmod(max(modified_ns, 0), 10**9)
-    mode = stat.S_IFDIR | 0o755 if is_folder else stat.S_IFREG | 0o644
     times = (*[seconds] * 3, *[nanoseconds] * 3)
     return struct.pack("<6Q10I", node, size, -(-size // 512), *times, mode, 1, user, user, 0, 1 << 17, 0)
 
 
+def space(found: os.statvfs_result) -> bytes:
+    counts = (found.f_blocks, found.f_bfree, found.f_bavail, found.f_files, found.f_ffree)
+    return struct.pack("<5Q3I28x", *counts, found.f_bsize, found.f_namemax, found.f_frsize)
+
+
 def found(node: int, packed_attributes: bytes, valid_for: int) -> bytes:
-    return struct.pack("<4Q8x", node, 0, valid_for, valid_for) + packed_attributes
+    """gVisor, which is told to remember nothing, will not open a file that it knows to be over 2 GiB.
+
+    So each lookup finds it a new and smaller file. It asks for the size again once that is open.
+    """
+    generation = 0
+    if not valid_for and int.from_bytes(packed_attributes[8:16], "little") >= 1 << 31:
+        generation, packed_attributes = (
+            next(_generations),
+            packed_attributes[:8] + bytes(8) + packed_attributes[16:],
+        )
+    return struct.pack("<4Q8x", node, generation, valid_for, valid_for) + packed_attributes
 
 
 def described(packed_attributes: bytes, valid_for: int) -> bytes:
@@ -60,7 +81,7 @@ def opened(handle: int) -> bytes:
 
 
 def listing(entries: Iterable[tuple[bytes, bool]]) -> bytes:
-    """From each name, and whether it is a folder. Any slice that starts at an entry answers a READDIR.
+    """From each name, and whether it is a folder.
 
     The host packs this, since under emulation the guest would take seconds over a large folder.
     """
@@ -70,3 +91,14 @@ def listing(entries: Iterable[tuple[bytes, bool]]) -> bytes:
         end = len(packed) + 24 + len(padded)
         packed += struct.pack("<QQII", 0xFFFFFFFF, end, len(name), kind >> 12) + padded
     return bytes(packed)
+
+
+def page_of(listing: bytes, offset: int, size: int) -> bytes:
+    """The answer to a READDIR: whole entries, each of which says where the next begins."""
+    end = offset
+    while (
+        end < len(listing)
+        and (after := int.from_bytes(listing[end + 8 : end + 16], "little")) <= offset + size
+    ):
+        end = max(after, end + 1)
+    return listing[offset:end]

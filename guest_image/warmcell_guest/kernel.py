@@ -1,42 +1,33 @@
-"""The kernel process: a stock ipykernel, but for back-pressure, hooks and results as data."""
+"""The kernel process: a stock ipykernel, but for the way its output leaves, hooks and results as data."""
 
 import atexit
-import gc
 import os
 import socket
 import sys
+from collections.abc import Callable
 
 import zmq
-from ipykernel.iostream import OutStream
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from warmcell_guest import as_data, hooks, installer, services  # noqa: F401 (so that clones find it imported)
-from warmcell_guest.wire import KIB
-
-
-class BoundedStream(OutStream):
-    """Makes a cell wait while its output is not being read, as a program writing to a pipe does."""
-
-    flush_timeout = 365 * 86_400
-    _unflushed = 0
-
-    def write(self, string: str) -> int | None:  # type: ignore[override]
-        written = super().write(string)
-        self._unflushed += len(string)
-        if self._unflushed > 256 * KIB:
-            self._unflushed = 0
-            self.flush()
-        return written
+from warmcell_guest import as_data, express, freezing, hooks, installer, output
+from warmcell_guest import services as services  # so that clones find it imported
+from warmcell_guest.wire import Lane
 
 
 class App(IPKernelApp):
+    outlets: dict[Lane, express.Outlet]
+
     def init_iopub(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
-        # By default ZMQ drops what a slow reader has no room for, `idle` included.
-        context.setsockopt(zmq.XPUB_NODROP, 1)
-        context.setsockopt(zmq.SNDHWM, 8)
-        super().init_iopub(context)
-        context.sockopts.clear()
+        unused, outlet = context.socket(zmq.PUB), self.outlets[Lane.IOPUB]
+        self.iopub_thread = output.Publisher(outlet, unused, pipe=True, session=self.session)
+        self.iopub_thread.start()
+        self.iopub_socket = self.iopub_thread.background_socket
+
+    def init_kernel(self) -> None:
+        super().init_kernel()
+        subshells = self.kernel.shell_channel_thread.manager
+        subshells.get_subshell_to_shell_channel_socket = lambda _: self.outlets[Lane.SHELL]
 
 
 def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
@@ -54,25 +45,39 @@ def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
         vars(sys).pop(name, None)
     # A stock kernel imports from its folder, after the standard library. Ours had none until now.
     sys.path.insert(next(at for at, path in enumerate(sys.path) if path.endswith("-packages")), "")
-    # Frozen objects are never scanned, so a clone's collector does not dirty the template's pages.
-    gc.collect()
-    gc.freeze()
+    freezing.freeze()
 
 
-def main(connection_file: str, hook: int) -> None:
+def _with_a_large_stack(action: Callable[[], None]) -> None:
+    """Python maps and unmaps a piece of its stack of frames each time that calls cross the end of the last.
+
+    That is slow under emulation and under gVisor. It rounds a piece up to a power of two, so a frame of
+    just over 512 KiB leaves as much again for all that it calls.
+    """
+
+    def frame() -> None:
+        action()
+
+    frame.__code__ = frame.__code__.replace(co_stacksize=1 << 16)
+    frame()
+
+
+def main(connection_file: str, hook: int, *outlets: int) -> None:
     config = Config()
     config.HistoryManager.hist_file = ":memory:"
     config.IPKernelApp.connection_file = connection_file
-    config.IPKernelApp.outstream_class = f"{__name__}.BoundedStream"
+    config.IPKernelApp.outstream_class = "warmcell_guest.output.Stream"
+    config.Kernel._execute_sleep = 0  # it is there to let output get ahead, which ours already has
     # Start-up errors went to the console. From here on ipykernel echoes its output to descriptor 2.
     os.dup2(1, 2)
     app = App.instance(config=config)
+    app.outlets = dict(zip(express.LANES, map(express.Outlet, outlets), strict=True))
     app.initialize([])
     assert app.shell is not None
     as_data.install(app.shell)
     installer.install_magic(app.shell)
     hooks.serve(socket.socket(fileno=hook), app.session)
-    app.start()
+    _with_a_large_stack(app.start)
     # These close the user's files. Taking every module apart afterwards would only cost seconds.
     atexit._run_exitfuncs()
     os._exit(0)
@@ -81,4 +86,4 @@ def main(connection_file: str, hook: int) -> None:
 if __name__ == "__main__":
     from warmcell_guest import kernel  # under its own name: IPython takes over `__main__`
 
-    kernel.main(sys.argv[1], int(sys.argv[2]))
+    kernel.main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -27,6 +27,25 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
     _checked(_libc.mount(*arguments), target)
 
 
+def mount_fuse(target: str, flags: int) -> int:
+    """Returns the descriptor to serve it on, opened with `flags`."""
+    device = os.open("/dev/fuse", os.O_RDWR | flags)
+    os.mkdir(target)
+    mount(
+        "share",
+        target,
+        "fuse",
+        MS_NOSUID | MS_NODEV,
+        f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other",
+    )
+    return device
+
+
+def detach(target: str) -> None:
+    """Unmount now, though the file system lasts until its last user has gone."""
+    _checked(_libc.umount2(target.encode(), 2), target)
+
+
 def write_back(file: int) -> None:
     """Wait until the file's pages are clean. Unlike fsync, this does not make the host flush its disk."""
     wait_write_and_wait = 7
@@ -44,11 +63,13 @@ def ptrace(request: int, pid: int, data: int = 0) -> None:
     _checked(_libc.ptrace(request, pid, None, ctypes.c_void_p(data)))
 
 
-def read_memory(pid: int, address: int, size: int) -> bytes:
-    buffer, vector, one = ctypes.create_string_buffer(size), ctypes.c_size_t * 2, ctypes.c_size_t(1)
-    ours, theirs = vector(ctypes.addressof(buffer), size), vector(address, size)
-    count = _checked(_libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_size_t(0)))
-    return buffer.raw[:count]
+def copy_memory(pid: int, address: int, buffer: ctypes.Array[ctypes.c_char], *, outward: bool) -> None:
+    """All of `buffer`, to or from another process."""
+    vector, one = ctypes.c_size_t * 2, ctypes.c_size_t(1)
+    ours, theirs = vector(ctypes.addressof(buffer), len(buffer)), vector(address, len(buffer))
+    copy = _libc.process_vm_writev if outward else _libc.process_vm_readv
+    if _checked(copy(pid, ours, one, theirs, one, ctypes.c_size_t(0))) != len(buffer):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def reseed(urandom: int, entropy: bytes) -> None:

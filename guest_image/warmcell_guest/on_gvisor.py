@@ -11,19 +11,32 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
-from warmcell_guest import groups, port
+from warmcell_guest import groups, linux, port
 from warmcell_guest.archive import Archive
 from warmcell_guest.groups import Group
+from warmcell_guest.layers import Layers
 from warmcell_guest.platforms import MOUNTS, Platform
-from warmcell_guest.sentry import DISKS, FROM_HOST, MAX_PROCESSES, MEMORY, MEMORY_TO_MAP, TO_HOST, VOLUME
-from warmcell_guest.share import NOBODYS_NAME, Share
+from warmcell_guest.sentry import (
+    DISKS,
+    FROM_HOST,
+    IMPORTED_FROM,
+    MAX_PROCESSES,
+    MEMORY,
+    SECOND_ROOT,
+    TO_HOST,
+    VOLUME,
+)
+from warmcell_guest.share import Share
+from warmcell_guest.union import Union
 from warmcell_guest.wire import MIB
 
 _FASTEST_GROWTH = 4000 * MIB  # of a process, in a second
 _SAVE_INTERVAL, _LONGEST_SAVE_INTERVAL = 2.0, 60.0
-_LOOK_PATIENCE = 0.5
+_MERGED = MOUNTS / "merged"
+_FILES = Path(VOLUME, "files")
 
 
 class GvisorGroup(Group):
@@ -57,17 +70,23 @@ class Gvisor(Platform):
     def __init__(self, heap_offset: int) -> None:
         for descriptor in (FROM_HOST, TO_HOST, MEMORY, *DISKS):
             os.set_inheritable(descriptor, False)
-        # The workload holds this until `settle`.
-        self._heap_to_map, self._heap_offset = os.open(MEMORY_TO_MAP, os.O_RDONLY), heap_offset
-        os.set_inheritable(self._heap_to_map, True)
-        Path(VOLUME, "files").mkdir()
-        self._archive = Archive.new(DISKS[0], Path(VOLUME, "files"))
+        self._heap_offset = heap_offset
+        while not os.path.exists(f"{SECOND_ROOT}/usr"):
+            time.sleep(0.01)  # the host can mount it only once we are running
+        for folder in IMPORTED_FROM:
+            linux.mount(SECOND_ROOT + folder, folder, flags=linux.MS_BIND)
+        _FILES.mkdir()
+        self._archive = Archive.new(DISKS[0], _FILES)
         self._saving = threading.Lock()
         self.group = GvisorGroup()
         self.share = Share(MOUNTS / "share", remember_for=0)  # nothing could make gVisor forget
+        layers = (
+            self.share.meanwhile(partial(os.open, path, os.O_PATH)) for path in (_FILES, self.share.path)
+        )
+        self._union = Union(Layers(*layers), _MERGED)
 
     def start(self) -> None:
-        for work in (self.group.guard_memory, self._save_now_and_then):
+        for work in (self.group.guard_memory, self._save_now_and_then, self._union.serve):
             threading.Thread(target=work, daemon=True).start()
 
     def open_port(self) -> port.Port:
@@ -76,19 +95,11 @@ class Gvisor(Platform):
     def mount_disk(self, *, used: bool) -> Path:
         if used:
             with self._saving:
-                self._archive = Archive.unpack(DISKS[1], Path(VOLUME, "files"))
+                self._archive = Archive.unpack(DISKS[1], _FILES)
         return Path(VOLUME)
 
-    def look_again(self, overlay: str, pid: int) -> None:
-        """gVisor keeps the listing of a folder that is in use, until a name is made through the overlay."""
-
-        def stir() -> None:
-            for folder in (overlay, f"/proc/{pid}/cwd"):
-                with contextlib.suppress(OSError):
-                    os.mkdir(f"{folder}/{NOBODYS_NAME}")
-                    os.rmdir(f"{folder}/{NOBODYS_NAME}")
-
-        self.share.meanwhile(stir, _LOOK_PATIENCE)
+    def merge(self, own: str) -> str:
+        return str(_MERGED)
 
     def sync(self) -> None:
         with self._saving:
@@ -96,8 +107,8 @@ class Gvisor(Platform):
 
     keep_files = sync
 
-    def settle(self, pid: int) -> None:
-        numbers = (self._heap_offset, self._heap_to_map, pid, os.getpid())
+    def settle(self) -> None:
+        numbers = (self._heap_offset, os.getpid(), *self.group.members())
         command = [sys.executable, "-P", "-m", "warmcell_guest.heap", *map(str, numbers)]
         subprocess.run(command, pass_fds=[MEMORY], check=True)
 

@@ -19,6 +19,7 @@ _SYSCTLS = {
     "kernel/kptr_restrict": 2,
     "kernel/printk": 3,  # a fork bomb or an OOM report must not crawl through the serial console
     "vm/stat_interval": 60,
+    "vm/compaction_proactiveness": 0,  # or it wakes twice a second
     # What is written reaches the disk within seconds, and so survives a VMM that is killed.
     "vm/dirty_expire_centisecs": 100,
     "vm/dirty_writeback_centisecs": 100,
@@ -49,8 +50,6 @@ class Linux(Platform):
     already, empty, and a new kernel goes on with its own copy of that. A restarted kernel's disk no
     longer matches the template's memory: it comes second, and is mounted on top.
     """
-
-    overlay_options = ",index=off,xino=off"
 
     def __init__(self, disks: list[str]) -> None:
         linux.mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -84,14 +83,22 @@ class Linux(Platform):
         linux.mount(self._disks[used], str(folder), "ext4", INERT, options)
         return folder
 
-    def look_again(self, overlay: str, pid: int) -> None:
-        for path in (overlay, str(self.share.path)):
+    def merge(self, own: str) -> str:
+        disk = Path(own).parent
+        (disk / "overlay").mkdir(exist_ok=True)
+        (merged := disk.with_suffix(".merged")).mkdir()
+        layers = f"lowerdir={self.share.path},upperdir={own},workdir={disk}/overlay,index=off,xino=off"
+        self.share.meanwhile(lambda: linux.mount("workspace", str(merged), "overlay", INERT, layers))
+        return str(merged)
+
+    def look_again(self, merged: str) -> None:
+        for path in (merged, str(self.share.path)):
             linux.mount("", path, flags=MS_REMOUNT | INERT)
 
     def sync(self) -> None:
         os.sync()
 
-    def settle(self, pid: int) -> None:
+    def settle(self) -> None:
         os.sync()
 
     def set_clock(self, now_ns: int) -> None:

@@ -15,7 +15,6 @@ class Platform(abc.ABC):
 
     group: Group
     share: Share
-    overlay_options = ""
 
     @abc.abstractmethod
     def open_port(self) -> Port: ...
@@ -25,19 +24,22 @@ class Platform(abc.ABC):
         """A folder whose `files` outlive this guest. A template calls it first, for the empty disk."""
 
     @abc.abstractmethod
-    def look_again(self, overlay: str, pid: int) -> None:
-        """Make the process `pid` see names that have changed beneath the overlay."""
+    def merge(self, own: str) -> str:
+        """A folder that has `own` over the share, and writes to `own`."""
 
     @abc.abstractmethod
     def sync(self) -> None:
         """Bring the disk up to date."""
 
     @abc.abstractmethod
-    def settle(self, pid: int) -> None:
-        """The template's last step: arrange our memory, and that of `pid`, so that clones are cheap."""
+    def settle(self) -> None:
+        """The template's last step: arrange memory so that clones are cheap."""
 
     def start(self) -> None:  # noqa: B027
         """Called once the workload has been forked, and so threads are safe."""
+
+    def look_again(self, merged: str) -> None:  # noqa: B027
+        """For a platform that remembers which names it has found in `merged`, and not found."""
 
     def keep_files(self) -> None:  # noqa: B027
         """Called after a cell, for a platform on which the cell's own `fsync` reaches no disk."""

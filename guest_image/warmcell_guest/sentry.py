@@ -5,6 +5,8 @@ MEMORY = 5  # the template's memory file, for a boot to write
 DISKS = (6, 7)
 INITRD = 8
 
-MEMORY_TO_MAP = "/run/mounts/memory"  # the same file, read-only
+MEMORY_TO_MAP = "/run/memory"  # the same file, read-only
+SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. See `heap` for why
+IMPORTED_FROM = tuple(f"/usr{local}/lib/python3.13/" for local in ("", "/local"))
 VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
-MAX_PROCESSES = 256  # with their threads. Each takes up to three of the host's
+MAX_PROCESSES = 256  # with their threads. Each takes four or five of the host's

@@ -13,11 +13,9 @@ The agent must never wait on this file system, since it is the one that answers 
 import contextlib
 import errno
 import json
-import math
 import os
 import select
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,8 +25,6 @@ from warmcell_guest.fuse import Op
 from warmcell_guest.media import FILE_REPLY, FILE_REQUEST
 from warmcell_guest.system import USER
 from warmcell_guest.wire import Parts
-
-NOBODYS_NAME = ".warmcell-look-again"  # is missing from every folder, with no need to ask
 
 _DELIMITER = b"<IDS|MSG>"
 
@@ -40,22 +36,15 @@ class Share:
         self._valid = remember_for
         self.client = b""  # the route to whoever has the folder
         self.outbox: list[Parts] = []
-        self.descriptor = os.open("/dev/fuse", os.O_RDWR | os.O_NONBLOCK)
+        self.descriptor = linux.mount_fuse(str(path), os.O_NONBLOCK)
         self._paths = ["", ""]  # by node
         self._nodes: dict[tuple[str, bool], int] = {}
         self._waiting: dict[int, tuple[int, int, str, Parts]] = {}
         self._listings: dict[int, bytes] = {}
-        path.mkdir()
-        options = f"fd={self.descriptor},rootmode=40000,user_id=0,group_id=0,allow_other"
-        linux.mount("share", str(path), "fuse", linux.MS_NOSUID | linux.MS_NODEV, options)
 
-    def meanwhile(self, action: Callable[[], Any], patience: float = math.inf) -> Any:
-        """Do what asks this file system about its root, which needs no client to answer.
-
-        If it does wait for a client, it is left to finish alone after `patience` seconds.
-        """
+    def meanwhile(self, action: Callable[[], Any]) -> Any:
+        """Do what asks this file system about its root, which needs no client to answer."""
         outcome: list[Any] = []
-        deadline = time.monotonic() + patience
 
         def attempt() -> None:
             try:
@@ -65,8 +54,6 @@ class Share:
 
         (thread := threading.Thread(target=attempt)).start()
         while thread.is_alive():
-            if time.monotonic() > deadline:
-                return None
             select.select([self.descriptor], [], [], 0.002)
             self.serve()
         if isinstance(outcome[0], OSError):
@@ -76,7 +63,7 @@ class Share:
     def serve(self) -> None:
         """Take one request from Linux."""
         try:
-            request = os.read(self.descriptor, 1 << 14)
+            request = os.read(self.descriptor, fuse.MAX_WRITE + 4096)
         except (BlockingIOError, FileNotFoundError):  # its process has been interrupted
             return
         _, operation, number, node = fuse.REQUEST.unpack_from(request)
@@ -91,8 +78,6 @@ class Share:
                 self._answer(number, fuse.described(fuse.attributes(node, USER, True, 0, 0), self._valid))
             case Op.GETATTR:
                 self._ask(number, operation, node, "stat", path)
-            case Op.LOOKUP if body[:-1] == NOBODYS_NAME.encode():
-                self._answer(number, error=errno.ENOENT)
             case Op.LOOKUP:
                 self._ask(
                     number, operation, node, "stat", os.path.join(path, body[:-1].decode(errors="replace"))
@@ -102,7 +87,7 @@ class Share:
             case Op.OPENDIR:
                 self._ask(number, operation, node, "list", path)
             case Op.READDIR:
-                self._answer(number, self._listings[handle][offset : offset + size])
+                self._answer(number, fuse.page_of(self._listings[handle], offset, size))
             case Op.RELEASEDIR:
                 self._listings.pop(handle, None)
                 self._answer(number)

@@ -101,10 +101,10 @@ def pack(parts: Sequence[bytes]) -> bytes:
     return b"".join([struct.pack(f"!{len(parts) + 1}I", len(parts), *map(len, parts)), *parts])
 
 
-def unpack(data: bytes | bytearray) -> Parts:
+def unpack(data: bytes | bytearray, max_parts: int = MAX_PARTS) -> Parts:
     count = int.from_bytes(data[: _COUNT.size])
     offset = _COUNT.size * (count + 1)
-    if count > MAX_PARTS or offset > len(data):
+    if count > max_parts or offset > len(data):
         raise ProtocolError(f"a message of {len(data)} bytes claims {count} parts")
     lengths = struct.unpack_from(f"!{count}I", data, _COUNT.size)
     if offset + sum(lengths) != len(data):

@@ -10,14 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-from warmcell_guest import linux
+from warmcell_guest import express, linux
 from warmcell_guest.groups import Group
 from warmcell_guest.system import HOME, USER
 from warmcell_guest.wire import Lane
 
 SOCKETS = Path("/run/kernel")
 CONNECTION_FILE = SOCKETS / "kernel.json"
-PORTS = {Lane.SHELL: 1, Lane.IOPUB: 2, Lane.STDIN: 3, Lane.CONTROL: 4}
+PORTS = {Lane.SHELL: 1, Lane.STDIN: 3, Lane.CONTROL: 4}
 
 _ONLY_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _HOOK_PATIENCE = 45  # in a fork, a cell may be holding the interpreter's lock
@@ -45,11 +45,15 @@ class Workload:
         _write_connection_file()
         self.group = group
         self._hook, theirs = socket.socketpair()
+        pairs = {lane: express.pair() for lane in express.LANES}
+        self.inlets = {lane: express.Inlet(ours) for lane, (ours, _) in pairs.items()}
+        inherited = [theirs, *(outlet for _, outlet in pairs.values())]
         self.pid = os.fork()
         if self.pid == 0:
             group.join()
-            _become_kernel(theirs)
-        theirs.close()
+            _become_kernel(inherited)
+        for end in inherited:
+            end.close()
         self._hook.settimeout(_HOOK_PATIENCE)
 
     def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
@@ -83,15 +87,22 @@ def _write_connection_file() -> None:
         os.chown(path, USER, USER)
 
 
-def _become_kernel(hook: socket.socket) -> None:
+def _become_kernel(inherited: list[socket.socket]) -> None:
     os.setsid()  # so that an interrupt reaches the cell's subprocesses too
     os.chdir(HOME)
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(nothing, 1)
-    hook.set_inheritable(True)
+    for end in inherited:
+        end.set_inheritable(True)
     linux.give_up_privileges(USER)
     # Python looks there, where pip installs, only if it exists when Python starts.
     os.makedirs(f"{HOME}/.local/lib/python3.{sys.version_info.minor}/site-packages")
-    arguments = ["-P", "-m", "warmcell_guest.kernel", str(CONNECTION_FILE), str(hook.fileno())]
+    arguments = [
+        "-P",
+        "-m",
+        "warmcell_guest.kernel",
+        str(CONNECTION_FILE),
+        *(str(end.fileno()) for end in inherited),
+    ]
     os.execve(sys.executable, [sys.executable, *arguments], _ENVIRONMENT)

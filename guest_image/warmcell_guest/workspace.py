@@ -2,10 +2,9 @@
 
 import os
 import shutil
-from pathlib import Path
 
 from warmcell_guest import linux
-from warmcell_guest.linux import INERT, MS_BIND
+from warmcell_guest.linux import MS_BIND
 from warmcell_guest.platforms import MOUNTS, Platform
 from warmcell_guest.system import USER
 
@@ -21,34 +20,26 @@ class Workspace:
         self._platform = platform
         self.share = platform.share
         self._mount_disk(used=False)
-        self._merged = self._merge("first")
+        self._merged = platform.merge(self.own)
 
     def take_up(self, *, used_disk: bool, client: str | None) -> None:
         if used_disk:
             self._mount_disk(used=True)
         if client:
-            self._merged = self._merge("second") if used_disk else self._merged
+            self._merged = self._platform.merge(self.own) if used_disk else self._merged
             self.share.client = client.encode()
             linux.mount(self._merged, PATH, flags=MS_BIND)
 
-    def look_again(self, pid: int) -> None:
-        """Make the kernel process forget which names it has found, and not found."""
+    def look_again(self) -> None:
+        """Names have changed in either layer, by another way than /workspace."""
         if self.share.client:
-            self._platform.look_again(self._merged, pid)
+            self._platform.look_again(self._merged)
 
     def _mount_disk(self, *, used: bool) -> None:
         disk = self._platform.mount_disk(used=used)
         self.own, self.incoming = str(disk / "files"), str(disk / "incoming")
         shutil.rmtree(self.incoming, ignore_errors=True)
-        for folder in (self.own, self.incoming, disk / "overlay"):
-            os.makedirs(folder, exist_ok=True)
         for folder in (self.own, self.incoming):
+            os.makedirs(folder, exist_ok=True)
             os.chown(folder, USER, USER)
         linux.mount(self.own, PATH, flags=MS_BIND)
-
-    def _merge(self, name: str) -> str:
-        (merged := MOUNTS / f"{name}.merged").mkdir()
-        layers = f"lowerdir={self.share.path},upperdir={self.own},workdir={Path(self.own).parent}/overlay"
-        layers += self._platform.overlay_options
-        self.share.meanwhile(lambda: linux.mount("workspace", str(merged), "overlay", INERT, layers))
-        return str(merged)

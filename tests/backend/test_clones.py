@@ -43,7 +43,7 @@ async def test_messages_carry_the_clones_own_session(kernel):
     assert all(kernel.life.voice.session.encode() in message.header for message in messages)
 
 
-async def test_the_clock_is_set_at_start_and_at_resume(kernel):
+async def test_the_clock_is_right_at_start_and_at_resume(kernel, template):
     async def is_on_time():
         before = time.time()
         return before - 5 < await value(kernel, "import time\ntime.time()") < time.time() + 1
@@ -51,7 +51,7 @@ async def test_the_clock_is_set_at_start_and_at_resume(kernel):
     assert await is_on_time()
     async with kernel.awake() as link:
         await link.call("wake", now_ns=time.time_ns() - 86_400 * 10**9)  # as if it had slept for a day
-    assert not await is_on_time()
+    assert await is_on_time() == (template.backend.name == "gvisor")  # whose clock is the host's
     await kernel.suspend()
     assert await is_on_time()
 

@@ -1,5 +1,6 @@
 """No egress, and the jail around this backend's VMM."""
 
+import psutil
 import pytest
 
 from warmcell.audit.bench import bench
@@ -15,6 +16,7 @@ async def test_the_guard_holds(template, name):
 
 @pytest.mark.skipif(len(cgroup.parents()) < 3, reason="this host gives us no cgroups")
 async def test_the_vmm_is_in_its_cgroups(kernel):
-    pid = str(kernel.life.machine.jail.pid)
+    vmm = psutil.Process(kernel.life.machine.jail.pid)
+    family = {str(process.pid) for process in (vmm, *vmm.children(recursive=True))}
     for parent in cgroup.parents().values():
-        assert (parent / pid / "cgroup.procs").read_text().split() == [pid]
+        assert family <= set((parent / str(vmm.pid) / "cgroup.procs").read_text().split())

@@ -42,8 +42,9 @@ async def test_the_user_has_no_privileges_and_can_gain_none(kernel):
     lines = (await run(kernel, "print(open('/proc/self/status').read())")).stdout.strip().splitlines()
     status = {name: set(rest.split()) for name, _, rest in (line.partition(":") for line in lines)}
     assert (status["Uid"], status["Gid"], status["Groups"]) == ({"1000"}, {"1000"}, set())
-    assert status["CapPrm"] == status["CapBnd"] == status["CapAmb"] == {"0" * 16}
-    assert (status["NoNewPrivs"], status["Seccomp"]) == ({"1"}, {"2"})
+    assert status["CapPrm"] == status["CapBnd"] == status["CapInh"] == {"0" * 16}
+    no_new_privileges = await value(kernel, "__import__('ctypes').CDLL(None).prctl(39, 0, 0, 0, 0)")
+    assert (no_new_privileges, status["Seccomp"]) == (1, {"2"})
 
 
 async def test_the_filter_itself_refuses_each_call(kernel):
@@ -55,9 +56,11 @@ async def test_the_filter_itself_refuses_each_call(kernel):
 async def test_the_agent_the_link_and_the_limits_are_out_of_reach(kernel):
     await run(kernel, ERROR_OF)
     assert await value(kernel, "error_of(os.kill, 1, 0)") == errno.EPERM
-    assert await value(kernel, "error_of(os.listdir, '/proc/1/fd')") == errno.EACCES
-    paths = "'/proc/1/mem', '/run/warmcell/warmcell_guest/agent.py', '/sys/fs/cgroup/cgroup.procs'"
-    globs = "*glob.glob('/dev/v[dp]*'), *glob.glob('/sys/fs/cgroup/workload/*.max')"
+    descriptors = "[error_of(os.open, f'/proc/1/fd/{n}', how) for n in range(1, 8) for how in (0, 1)]"
+    assert None not in await value(kernel, descriptors)
+    paths = "'/proc/1/mem', '/run/warmcell/warmcell_guest/agent.py', '/run/mounts/share'"
+    patterns = ["/dev/v[dp]*", "/sys/fs/cgroup/**/cgroup.procs", "/sys/fs/cgroup/**/workload/*.max"]
+    globs = f"*(path for pattern in {patterns} for path in glob.glob(pattern, recursive=True))"
     errors = await value(kernel, f"[error_of(os.open, path, os.O_RDWR) for path in [{paths}, {globs}]]")
     assert (set(errors), len(errors) > 7) == ({errno.EACCES}, True)
     held = (

@@ -30,7 +30,7 @@ async def test_clones_with_no_identity_step_are_found_out(template, monkeypatch)
     monkeypatch.setattr(identity, "confer", lambda link, **_: link.call("flush"))
     with bench(template) as ours, pytest.raises(Breach) as breach:
         await verify.CHECKS["clones"](ours)
-    for part in ("random", "tempfile", "authkey", "session", "hostname", "machine-id", "boot_id", "numpy"):
+    for part in ("random", "authkey", "session", "hostname", "machine-id", "boot_id", "numpy"):
         assert part in str(breach.value)
 
 

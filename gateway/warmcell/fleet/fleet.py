@@ -20,7 +20,7 @@ from warmcell.fleet.room import Claim, Room
 from warmcell.fleet.store import Record, Store
 from warmcell.image import images, pins
 from warmcell.image import template as templates
-from warmcell.image.prepare import prepare, size_from
+from warmcell.image.prepare import prepare
 from warmcell.image.template import Template
 from warmcell.kernel import clients
 from warmcell.kernel.lifecycle import State
@@ -38,12 +38,7 @@ class Fleet:
         self.settings = settings
         self.members: dict[str, Member] = {}
         self.room = Room(settings, self.members.values())
-        self.pool = Pool(
-            settings.pool,
-            size_from(settings, images.recipe_named(settings.home, settings.image)),
-            self.room,
-            self._new_spare,
-        )
+        self.pool = Pool(settings.pool, self.room, lambda: self._prepare(settings.image), self._new_member)
         self.metrics = Metrics()
         self.on_removal: Callable[[Member, str], None] = lambda _member, _why: None
         self._store = store
@@ -92,7 +87,7 @@ class Fleet:
         async with self._arrival(owner) as arrive:
             template = await self._prepare(image)
             # An owner who is at a limit may be refused, and must not use up a spare for that.
-            limit = self.room.shortage(Claim.of_vm(owner, template.size)) or ""
+            limit = self.room.shortage(Claim.of_vm(owner, template)) or ""
             spare = None if limit.startswith("owner_") else self.pool.claim(template)
             (self.metrics.pool_hits if spare else self.metrics.pool_misses).inc()
             arrive(member := spare or self._new_member(template), policy, wanted.env or {})
@@ -193,9 +188,6 @@ class Fleet:
         record = Record(str(uuid.uuid4()), "", template.name, template.id, time.time(), Policy(0, 0, 0))
         scratch.private_folder(self._store.folder_of(record.id), "state_dir")
         return Member(record, template, self._store, self.room, self.metrics)
-
-    async def _new_spare(self) -> Member:
-        return self._new_member(await self._prepare(self.settings.image))
 
     def _enlist(self, member: Member) -> None:
         self.members[member.record.id] = member

@@ -22,6 +22,9 @@ class Metrics:
         self.kernels = Gauge("warmcell_kernels", "Kernels", ["state"], registry=registry)
         self.spares = Gauge("warmcell_pool_spares", "Spares that are ready", registry=registry)
         self.stored = Gauge("warmcell_stored_bytes", "Disks, snapshots and checkpoints", registry=registry)
+        self.warm_spares = Gauge(
+            "warmcell_pool_warm_spares", "Those that have warmed up too", registry=registry
+        )
         self.pool_hits = Counter("warmcell_pool_hits", "Kernels that were spares", registry=registry)
         self.pool_misses = Counter("warmcell_pool_misses", "Kernels that were not", registry=registry)
         self.refusals = Counter(

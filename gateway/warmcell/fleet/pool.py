@@ -2,7 +2,10 @@
 
 import asyncio
 import logging
+import math
 import os
+import time
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 
@@ -11,27 +14,42 @@ from warmcell.errors import WarmcellError
 from warmcell.fleet.member import Member
 from warmcell.fleet.room import Claim, Room
 from warmcell.image.template import Template
-from warmcell.machine.base import Size
 
 log = logging.getLogger(__name__)
 
 _RETRY = 5.0
+_HEAD_START = 0.3  # seconds that a new kernel has a small host to itself, before its spare is replaced
+_LULL = 2.0  # seconds with no claim, after which a spare can be done without while it warms up
 
 
 class Pool:
-    def __init__(self, size: int, vm: Size, room: Room, new: Callable[[], Awaitable[Member]]) -> None:
+    def __init__(
+        self,
+        size: int,
+        room: Room,
+        template: Callable[[], Awaitable[Template]],
+        new: Callable[[Template], Member],
+    ) -> None:
         self._spares: deque[Member] = deque()
+        self._warm: weakref.WeakSet[Member] = weakref.WeakSet()
         self._size = size
-        self._claim = Claim.of_vm("", vm)
         self._room = room
+        self._template = template
         self._new = new
+        self._claim = Claim("")  # of a spare, once there has been one
+        self._claimed_at = -math.inf
         self._filler = waiting.spawn(self._fill())
+
+    @property
+    def warm(self) -> int:
+        return sum(spare in self._warm and not spare.kernel.stopped for spare in self._spares)
 
     def __len__(self) -> int:
         return sum(not spare.kernel.stopped for spare in self._spares)
 
     def claim(self, template: Template) -> Member | None:
         """A spare whose VMM has died, or whose image has been built again, is stopped instead."""
+        self._claimed_at = time.monotonic()
         while self._spares and (kernel := self._spares[0].kernel).template.name == template.name:
             spare = self._spares.popleft()
             self._room.changes.notify()
@@ -50,22 +68,44 @@ class Pool:
         """A spare takes only room that nobody else wants."""
         return len(self) < self._size and not self._room.seekers and not self._room.shortage(self._claim)
 
-    def _has_a_free_processor(self) -> bool:
+    def _cold(self) -> Member | None:
+        return next((one for one in self._spares if one not in self._warm and not one.kernel.stopped), None)
+
+    def _may_work(self, after: float) -> bool:
         at_work = sum(member.kernel.in_use for member in self._room.occupants)
-        return at_work < len(os.sched_getaffinity(0))
+        return at_work < _processors() and time.monotonic() - self._claimed_at > after
 
     async def _fill(self) -> None:
         while True:
-            await self._room.changes.until(self._wanted)
-            if not self._has_a_free_processor():
-                await asyncio.sleep(0.05)
-                continue
+            await self._room.changes.until(lambda: self._wanted() or self._cold())
             try:
-                spare = await self._new()
-                await spare.kernel.stand_by()
+                if self._wanted() and self._may_work(after=_HEAD_START if _processors() <= 2 else 0):
+                    await self._add()
+                elif not self._wanted() and (spare := self._cold()) and self._may_work(after=_LULL):
+                    await self._warm_up(spare)
+                else:
+                    await asyncio.sleep(0.05)
             except WarmcellError as error:
                 log.warning("could not make a spare: %s", error)
                 await asyncio.sleep(_RETRY)
-            else:
-                spare.is_spare = True
-                self._spares = deque([*(other for other in self._spares if not other.kernel.stopped), spare])
+
+    async def _add(self) -> None:
+        template = await self._template()
+        self._claim = Claim.of_vm("", template)
+        if self._wanted():
+            await (spare := self._new(template)).kernel.stand_by()
+            if "on_spare" not in template.artifact.facts["hooks"]:
+                self._warm.add(spare)
+            spare.is_spare = True
+            self._spares = deque([*(other for other in self._spares if not other.kernel.stopped), spare])
+
+    async def _warm_up(self, spare: Member) -> None:
+        """It is out of the pool meanwhile, since a new clone would be ready sooner."""
+        self._spares.remove(spare)
+        await spare.kernel.warm_up()
+        self._warm.add(spare)
+        self._spares.appendleft(spare)
+
+
+def _processors() -> int:
+    return len(os.sched_getaffinity(0))

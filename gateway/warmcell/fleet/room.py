@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmcell import waiting
 from warmcell.errors import LimitExceeded, Unavailable, WarmcellError
+from warmcell.image.template import Template
 from warmcell.kernel import idle
 from warmcell.kernel.lifecycle import State
-from warmcell.machine.base import Size
 from warmcell.settings import Settings
 from warmcell_guest.wire import MIB
 
@@ -37,8 +37,8 @@ class Claim(NamedTuple):
     stored_mib: float = 0
 
     @classmethod
-    def of_vm(cls, owner: str, size: Size) -> "Claim":
-        return cls(owner, 1, size.memory_mib, size.memory_mib + size.disk_mib)
+    def of_vm(cls, owner: str, template: Template) -> "Claim":
+        return cls(owner, 1, template.size.memory_mib, template.backend.most_stored_mib(template.size))
 
 
 class Room:
@@ -63,7 +63,7 @@ class Room:
         return None
 
     async def admit(self, member: "Member") -> None:
-        claim = Claim.of_vm(member.record.owner, member.kernel.template.size)
+        claim = Claim.of_vm(member.record.owner, member.kernel.template)
         if self.occupants.get(member) != claim:  # a spare is admitted again for its owner
             await self._make_room(claim, member)
             self.occupants[member] = claim
@@ -75,7 +75,7 @@ class Room:
     @contextlib.asynccontextmanager
     async def copying(self, member: "Member") -> AsyncIterator[None]:
         """Holds room for a copy of a kernel, until it is there to be measured."""
-        whole = Claim.of_vm(member.record.owner, member.kernel.template.size)
+        whole = Claim.of_vm(member.record.owner, member.kernel.template)
         await self._make_room(claim := Claim(whole.owner, stored_mib=whole.stored_mib), None)
         self._copies.append(claim)
         try:

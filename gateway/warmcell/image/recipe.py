@@ -30,6 +30,7 @@ _Cells = str | list[str]
 class Hooks(msgspec.Struct, frozen=True, omit_defaults=True):
     ready: _Cells = []
     validate: _Cells = []
+    on_spare: _Cells = []
     on_clone: _Cells = []
     on_suspend: _Cells = []
     on_resume: _Cells = []
@@ -41,7 +42,9 @@ class Hooks(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def in_clones(self) -> dict[str, list[str]]:
         return {
-            hook: self.cells(hook) for hook in ("on_clone", "on_suspend", "on_resume") if self.cells(hook)
+            hook: self.cells(hook)
+            for hook in ("on_spare", "on_clone", "on_suspend", "on_resume")
+            if self.cells(hook)
         }
 
 

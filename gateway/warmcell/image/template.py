@@ -74,9 +74,11 @@ class Template:
 def recall(home: Path, name: str, id: str) -> Template:
     """A template that was built earlier, with the very image and VMM that it was built with."""
     artifact = Shelf(home, "templates").get(id)
-    boot = Shelf(home, "images").get(artifact.facts["image"])
+    initrd = Shelf(home, "images").get(artifact.facts["image"])
     image = Image(
-        Shelf(home, "tools").get(boot.facts["tools"]), Shelf(home, "roots").get(boot.facts["root"]), boot
+        Shelf(home, "tools").get(initrd.facts["tools"]),
+        Shelf(home, "roots").get(initrd.facts["root"]),
+        initrd,
     )
     backend = backends.recall(image.tools, artifact.facts)
     if differences := [key for key, ours in backend.compatibility.items() if artifact.facts.get(key) != ours]:
@@ -102,7 +104,10 @@ async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progr
             hardware = Hardware.blank(size, image.root / "rootfs", work)
             kernel_info = await _snapshot(recipe, image, backend, hardware, staging, progress)
         progress("Comparing two clones")
-        await _check(recipe, image, backend, size, staging)
+        async with clone(image, backend, size, staging) as link:
+            generators = await checks.first_clone(link)
+        async with clone(image, backend, size, staging) as link:
+            await checks.second_clone(link, recipe, generators)
         facts = {"image": image.id, "warm_up": digest(warmup.inputs(recipe)), "kernel_info": kernel_info}
         return {
             **facts,
@@ -122,10 +127,7 @@ async def _snapshot(
 ) -> dict[str, Any]:
     progress("Booting the image")
     memory_bytes, disk_bytes = hardware.size.memory_mib * MIB, hardware.size.disk_mib * MIB
-    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
-
-    machine = await backend.boot(hardware, image.boot / "initrd")
-    async with _linked(machine) as link:
+    async with boot(image, backend, hardware) as (machine, link):
         kernel_info = await warmup.greet(link)
         progress("Warming up the kernel")
         await warmup.warm(link, recipe, progress)
@@ -141,21 +143,25 @@ async def _snapshot(
     return kernel_info
 
 
-async def _check(recipe: Recipe, image: Image, backend: Backend, size: Size, staging: Path) -> None:
-    @contextlib.asynccontextmanager
-    async def clone() -> AsyncIterator[Link]:
-        with scratch.folder(image.boot.home) as work:
-            hardware = Hardware(size, staging / "memory", image.root / "rootfs", (work / "1", work / "2"))
-            for disk in hardware.disks:
-                sparse.copy(staging / "disk", disk)
-            machine = await backend.restore(hardware, State((staging / "devices").read_bytes()))
-            async with _linked(machine, stopped=True) as link:
-                yield link
+@contextlib.asynccontextmanager
+async def boot(image: Image, backend: Backend, hardware: Hardware) -> AsyncIterator[tuple[Machine, Link]]:
+    """A guest on blank `hardware`, whose kernel process is still starting."""
+    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
+    machine = await backend.boot(hardware, image.boot / "initrd")
+    async with _linked(machine) as link:
+        yield machine, link
 
-    async with clone() as link:
-        generators = await checks.first_clone(link)
-    async with clone() as link:
-        await checks.second_clone(link, recipe, generators)
+
+@contextlib.asynccontextmanager
+async def clone(image: Image, backend: Backend, size: Size, folder: Path) -> AsyncIterator[Link]:
+    """A throwaway guest, with no identity yet, from the template's files in `folder`."""
+    with scratch.folder(image.boot.home) as work:
+        hardware = Hardware(size, folder / "memory", image.root / "rootfs", (work / "1", work / "2"))
+        for disk in hardware.disks:
+            sparse.copy(folder / "disk", disk)
+        machine = await backend.restore(hardware, State((folder / "devices").read_bytes()))
+        async with _linked(machine, stopped=True) as link:
+            yield link
 
 
 @contextlib.asynccontextmanager

@@ -21,6 +21,7 @@ PATIENCE = 900  # seconds for one cell, which under emulation may import a great
 _EXERCISES = ("import os; print('warm'); os.system('true')", "[1, {'a': 2.5}]")
 _COMPLETIONS = ("os.pa", "zi")  # IPython completes an attribute itself, and a name with Jedi
 _TRACEBACK = "def fail(): return 1 / 0\nfail()"
+_TRACELESS = "display(__import__('os.path').sep, 1 + 1); print('warm')"
 _FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up({!r})"
 
 
@@ -32,6 +33,7 @@ def inputs(recipe: Recipe) -> object:
         _EXERCISES,
         _COMPLETIONS,
         _TRACEBACK,
+        _TRACELESS,
         _FORGET,
     ]
 
@@ -39,7 +41,7 @@ def inputs(recipe: Recipe) -> object:
 async def greet(link: Link) -> dict[str, Any]:
     """Wait for ipykernel to start, and return what it says of itself."""
     async with asyncio.timeout(PATIENCE):
-        await link.receive(Lane.IOPUB)  # its welcome: from here on, no output is missed
+        await link.receive(Lane.IOPUB)  # it says that it is starting
     info, _ = await _request(link, "kernel_info_request", {})
     # A front end that sees the debugger polls it, and that would keep waking the kernel.
     info["supported_features"] = [name for name in info.get("supported_features", []) if name != "debugger"]
@@ -59,14 +61,18 @@ async def warm(link: Link, recipe: Recipe, progress: Progress) -> None:
     for code in _COMPLETIONS:
         await _request(link, "complete_request", {"code": code, "cursor_pos": len(code)})
     await identity.rehearse(link)
+    await run(link, _TRACELESS, "the warm-up")
     await run(link, _FORGET.format(recipe.hooks.in_clones), "clearing the warm-up", silent=True)
-    for call in ("changed_files", "cpu_seconds", "flush", "settle"):
+    for call in ("cpu_seconds", "flush", "settle"):
         await link.call(call)
+    await limber(link)  # what it writes to, every clone would, and would have to copy
+    await link.call("flush")
 
 
 async def limber(link: Link) -> None:
-    """In a clone, leaving no trace: an emulator translates code when it first runs, and each VMM anew."""
-    await run(link, "[1, {'a': 2.5}]", "a spare's first cell", silent=True)
+    """Go through a start and a first cell, leaving no trace. Code is slow when a machine first runs it."""
+    await identity.rehearse(link)
+    await _request(link, "execute_request", {**_cell(_TRACELESS), "store_history": False})
     await link.call("changed_files")
 
 

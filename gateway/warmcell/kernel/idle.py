@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from warmcell.kernel.life import Life
 
 BUSY_SHARE = 0.05  # of one processor; an idle ipykernel uses far less
+PAUSE = 5.0  # seconds between cells that are long enough for housekeeping
 _MAX_INTERVAL = 10.0
 
 Meter = Callable[[], Awaitable[float]]  # reads the guest's CPU seconds
@@ -32,3 +33,11 @@ async def wait_until_idle(life: Life, meter: Meter, period: float) -> None:
             life.activity.touch()
         elif is_idle(life, period):
             return
+
+
+async def wait_for_a_pause(life: Life) -> None:
+    """For the kernel to be used, and then left alone. There is no timer until it is used."""
+    seen = life.activity.last_seen
+    await life.link.changes.until(lambda: life.activity.last_seen != seen)
+    while not is_idle(life, PAUSE):
+        await asyncio.sleep(max(PAUSE - life.activity.quiet_for, PAUSE / 5))

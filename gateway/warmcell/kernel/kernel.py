@@ -93,6 +93,10 @@ class Kernel:
         """Get as far as a kernel can with no identity, so that `start` is quick. Fails as `start` does."""
         await self._first(self.life.stand_by)
 
+    async def warm_up(self) -> None:
+        """After `stand_by`: run the recipe's `on_spare` hook. Fails as `start` does."""
+        await self._first(self.life.warm_up)
+
     def revive(self, memento: Memento | None) -> None:
         """Instead of `start`: take up what is in the folder. With no memento, only the files are there."""
         self.life, self.memory_lost = self._new_life(memento), memento is None
@@ -359,6 +363,7 @@ class Kernel:
         self._watchers = []
         if self.state is State.RUNNING and not self.retired:
             self._watchers.append(waiting.spawn(self._watch_for_death(self.life)))
+            self._watchers.append(waiting.spawn(self._shed_when_quiet(self.life)))
             if self.idle_suspend:
                 self._watchers.append(waiting.spawn(self._suspend_when_idle(self.life)))
 
@@ -380,6 +385,19 @@ class Kernel:
             except WarmcellError as error:
                 log.warning("kernel %s could not be suspended: %s", self.id, error)
                 life.activity.touch()
+
+    async def _shed_when_quiet(self, life: Life) -> None:
+        async def step() -> None:
+            if life is self.life and self.state is State.RUNNING and not life.activity.occupied:
+                async with self._mortal():
+                    await life.shed_freed_memory()
+
+        while not life.over:
+            await idle.wait_for_a_pause(life)
+            try:
+                await self._step(step)
+            except (WarmcellError, OSError) as error:
+                log.warning("kernel %s could not give back memory: %s", self.id, error)
 
     def _new_life(self, memento: Memento | None = None) -> Life:
         return Life(self.id, self.template, self.folder, self.clients, self._keeper, memento)

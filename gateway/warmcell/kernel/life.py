@@ -29,7 +29,7 @@ from warmcell.machine.base import Machine, State
 from warmcell.machine.link import Link
 from warmcell.message import Message
 from warmcell_guest.media import FILE_REQUEST
-from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.wire import MIB, Lane, Parts
 
 if TYPE_CHECKING:
     from warmcell.kernel.snapshot import Snapshot
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _HALT_PATIENCE = 10.0
+_WORTH_SHEDDING = 64 * MIB
 _JUPYTER_LANES = [lane for lane in Lane if lane is not Lane.AGENT]
 
 
@@ -79,8 +80,11 @@ class Life:
     async def stand_by(self) -> None:
         """Do ahead of time all of `begin` that needs no identity, and run what a first cell will."""
         await self._clone()
-        await identity.rehearse(self.link)
         await warmup.limber(self.link)
+
+    async def warm_up(self) -> None:
+        """More of the same, for a spare that there is time for."""
+        await self._hook("on_spare")
 
     async def begin(self, env: Mapping[str, str], share_with: str | None) -> None:
         if not self.machine:
@@ -126,6 +130,22 @@ class Life:
             await waiting.in_thread(mementos.copy_disks, self._folder, folder)
         return msgspec.structs.replace(written, renewal=renewal)
 
+    async def shed_freed_memory(self) -> None:
+        """Go on in a new machine, if much of ours is memory that the guest has freed.
+
+        A VMM cannot drop pages of a read-only file that it has written to, so no balloon would work.
+        """
+        old = self.machine
+        assert old is not None
+        if (held := old.usage().memory_bytes) < 2 * _WORTH_SHEDDING:
+            return
+        if await waiting.in_thread(old.freed_bytes) < max(_WORTH_SHEDDING, held / 4):
+            return
+        async with self._stopped(hooks=False) as state:
+            new = await self._template.restore(self._disks, state)
+            await self._kill_machine()
+            self.machine = new
+
     async def halt(self, grace: float) -> None:
         """Bring the disk up to date, if the guest is awake and answers, and then `end`."""
         if self.machine and not self.over:
@@ -160,10 +180,11 @@ class Life:
         await self.link.dial(await self.machine.open_link())
 
     @contextlib.asynccontextmanager
-    async def _stopped(self) -> AsyncIterator[State]:
+    async def _stopped(self, *, hooks: bool = True) -> AsyncIterator[State]:
         """The guest runs on afterwards, unless the block has killed its machine."""
         assert self.machine is not None
-        await self._hook("on_suspend")
+        if hooks:
+            await self._hook("on_suspend")
         await self.link.call("flush")  # so that the disk is whole without the memory
         await self.link.quiesce()
         try:
@@ -177,7 +198,8 @@ class Life:
             if self.machine and not self.over:
                 with self._fatal():
                     await self._go_on()
-                    await self._resume_hook()
+                    if hooks:
+                        await self._resume_hook()
 
     async def _go_on(self) -> None:
         assert self.machine is not None

@@ -24,7 +24,7 @@ PATIENCE = 60.0  # seconds that a VMM may take over one request
 MEMORY, ROOTFS, KERNEL, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
 DISKS = ("/vm/disk1", "/vm/disk2")
 
-KERNEL_ARGUMENTS = (
+_KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 nowatchdog",
     "transparent_hugepage=never",  # one touched byte must not add 2 MiB to a snapshot
     "tsc=reliable no_timer_check",  # a busy host would fail the guest's checks of its clocks
@@ -40,6 +40,12 @@ class Size:
     memory_mib: int
     cpus: int
     disk_mib: int
+
+    @property
+    def kernel_arguments(self) -> list[str]:
+        """A guest that clears what it frees lets us see what is free. It clears all of it as it boots."""
+        is_small = 2 * self.memory_mib * MIB < os.sysconf("SC_PHYS_PAGES") * sparse.PAGE
+        return [*_KERNEL_ARGUMENTS, *(["init_on_free=1"] if is_small else [])]
 
     @property
     def limits(self) -> Limits:
@@ -118,6 +124,10 @@ class Machine(abc.ABC):
 
     def usage(self) -> Usage:
         return Usage() if self.jail.ended else Usage.of(self.jail.pid)
+
+    def freed_bytes(self) -> int:
+        """About how much of its memory a machine restored from its snapshot would not have. Blocking."""
+        return 0
 
     async def failure(self, cause: Exception) -> WarmcellError:
         """Kill a VMM that can no longer be talked to, and say what happened."""

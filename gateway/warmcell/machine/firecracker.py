@@ -28,7 +28,7 @@ from warmcell.machine.base import (
 from warmcell.machine.firecracker_api import API_SOCKET, DEVICE_STATE, RUN, VSOCK_SOCKET, Api
 from warmcell.machine.jail import Confinement, Jail
 from warmcell.machine.memory import MappedMemory
-from warmcell_guest.wire import MIB, VSOCK_PORT
+from warmcell_guest.wire import VSOCK_PORT
 
 # 1.16.0 can leave vsock dead after a restore. Before it, a new connection could overtake the reset
 # that a snapshot queues, and be cut by it.
@@ -61,7 +61,7 @@ class FirecrackerMachine(Machine):
 
     def __init__(self, jail: Jail, hardware: Hardware, *, booted: bool) -> None:
         super().__init__(jail, hardware)
-        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
+        self.memory = MappedMemory(jail.pid, hardware)
         self._booted = booted  # then its memory is anonymous, and only Firecracker can write it out
         self._api: Api | None = None
 
@@ -113,6 +113,9 @@ class FirecrackerMachine(Machine):
         return State(
             devices, sparse.read(self.hardware.memory) if self._booted else self.memory.changed_pages()
         )
+
+    def freed_bytes(self) -> int:
+        return self.memory.freed_bytes()
 
     async def proceed(self) -> None:
         await self.tell(Api.resume)

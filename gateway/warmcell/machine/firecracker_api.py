@@ -7,13 +7,13 @@ import msgspec
 
 from warmcell import text
 from warmcell.errors import MachineError
-from warmcell.machine.base import DISKS, INITRD, KERNEL, KERNEL_ARGUMENTS, MEMORY, PATIENCE, ROOTFS, Size
+from warmcell.machine.base import DISKS, INITRD, KERNEL, MEMORY, PATIENCE, ROOTFS, Size
 
 RUN = "/vm/run"  # the jail's one writable folder
 API_SOCKET, VSOCK_SOCKET, DEVICE_STATE = "api", "vsock", "devices"
 
 _MAX_ANSWER = 4096
-_ARGUMENTS = (*KERNEL_ARGUMENTS, "reboot=k i8042.noaux i8042.nomux i8042.dumbkbd", "warmcell.link=vsock")
+_ARGUMENTS = ("reboot=k i8042.noaux i8042.nomux i8042.dumbkbd", "warmcell.link=vsock")
 
 
 class Refused(MachineError):
@@ -38,7 +38,7 @@ class Api:
             "/boot-source",
             kernel_image_path=KERNEL,
             initrd_path=INITRD,
-            boot_args=" ".join(_ARGUMENTS),
+            boot_args=" ".join([*size.kernel_arguments, *_ARGUMENTS]),
         )
         for name, path in zip(("root", "first", "second"), (ROOTFS, *DISKS), strict=True):
             access = {"is_root_device": False, "is_read_only": path == ROOTFS, "cache_type": "Writeback"}

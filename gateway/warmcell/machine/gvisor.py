@@ -95,6 +95,9 @@ class GvisorMachine(Machine):
         with self._until_running:
             await self._furnish(gofer)
             await self._ask(self._control.call, "containerManager.StartRoot", "guest")
+            self._until_running.callback(os.close, image := os.open(self._inside(ROOTFS), os.O_RDONLY))
+            where = {"ContainerID": "guest", "Destination": sentry.SECOND_ROOT, "FsType": "erofs"}
+            await self._ask(self._control.call, "containerManager.Mount", where, [image])
         self._booted = True
 
     async def make_ready(self, gofer: socket.socket, state: State) -> None:
@@ -158,12 +161,16 @@ class GvisorMachine(Machine):
 
         def furnish() -> int:
             self._control.call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [_LOOPBACK]})
-            memory = os.open(f"/proc/{self.jail.pid}/root{MEMORY}", os.O_RDONLY)  # by the jail's mount
+            memory = os.open(self._inside(MEMORY), os.O_RDONLY)
             self._until_running.callback(os.close, memory)
             gvisor_gofer.offer(gofer, memory)
             return memory
 
         return await self._ask(furnish)
+
+    def _inside(self, path: str) -> str:
+        """What is opened this way is on the jail's mount, and so is read-only if that is."""
+        return f"/proc/{self.jail.pid}/root{path}"
 
     async def _ask(self, request: Callable[..., T], *arguments: object) -> T:
         try:
@@ -180,6 +187,8 @@ class Gvisor(Backend):
         return size.memory_mib + 4 * size.disk_mib
 
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
+        for path in (hardware.memory, *hardware.disks):
+            path.chmod(0o600)  # the guest keeps these modes, and anyone there can try a file through /proc
         async with self._launched(hardware, initrd) as (machine, gofer):
             await machine.boot(gofer)
             return machine
@@ -243,14 +252,21 @@ class Gvisor(Backend):
                 ),
                 *(f"--stdio-fds={number}" for number in (9, 8, 1)),
                 *(f"--pass-fd={host}:{guest}" for guest, host in guests.items()),
-                *(f"--cpu-num={size.cpus}", f"--total-memory={size.memory_mib * MIB}", "guest"),
+                *(
+                    f"--cpu-num={size.cpus + (0 if initrd else 1)}",
+                    f"--total-memory={size.memory_mib * MIB}",
+                    "guest",
+                ),
             ]
             confinement = Confinement(
                 self.tools / "usr",
                 read_only | {path: Path(path) for path in _HOST_FACTS},
                 writable,
                 descriptors=inherited,
-                limits=dataclasses.replace(size.limits, processes=128 + 3 * sentry.MAX_PROCESSES),
+                limits=dataclasses.replace(
+                    size.limits,
+                    processes=128 + 6 * sentry.MAX_PROCESSES,
+                ),
                 may_trace=True,
             )
             started = await Jail.start(command, confinement)
@@ -273,6 +289,7 @@ def _specification(size: Size) -> bytes:
     }
     mounts = [
         {"destination": "/run", "type": "tmpfs", "source": "/", "options": ["mode=755", "size=16m"]},
+        {"destination": sentry.SECOND_ROOT, "type": "tmpfs", "source": "/"},
         {"destination": "/sys/fs/cgroup", "type": "cgroup", "source": "/"},
         {"destination": sentry.VOLUME, "type": "bind", "source": "/", "options": [f"size={size.disk_mib}m"]},
         {

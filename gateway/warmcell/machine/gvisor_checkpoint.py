@@ -10,16 +10,16 @@ The pages come first since gVisor reads them from the start of whatever file it 
 """
 
 import contextlib
+import fcntl
 import os
 import select
 import struct
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
 from warmcell.machine.base import PATIENCE, Size
 from warmcell.machine.gvisor_control import Control
 from warmcell.machine.jail import pipe
-from warmcell.machine.link import Pipes
 from warmcell.machine.sparse import MAX_EXTENT, Extent
 from warmcell_guest.wire import MIB
 
@@ -45,35 +45,34 @@ class Layout(NamedTuple):
 
 
 def save(control: Control, layout: Layout) -> Generator[Extent, None, None]:
-    """Through pipes, so that it is never whole in memory, nor on a disk in the clear."""
+    """The pages come through a pipe, so that they are never whole in memory, nor on a disk in the clear."""
     with contextlib.ExitStack() as ours:
+        state, metadata = in_memory([], ours), in_memory([], ours)
         with contextlib.ExitStack() as theirs:
-            pages, state, metadata = pipes = [Pipes(*pipe(ours, theirs)) for _ in range(3)]
-            ends = [state.writer, metadata.writer, pages.writer]
-            connection = ours.enter_context(control.send("containerManager.Checkpoint", _OPTIONS, ends))
-        buffers = {reader: bytearray() for reader, _ in pipes}
-        starts = {reader: number * layout.span for number, reader in enumerate(buffers)}
-        lengths = dict.fromkeys(starts, 0)
-        poller = select.poll()
-        for reader in buffers:
-            poller.register(reader, select.POLLIN)
-        while buffers:
-            if not (ready := poller.poll(PATIENCE * 1000)):
-                raise TimeoutError("its checkpoint stalled")
-            for reader, _ in ready:
-                buffer = buffers[reader]
-                buffer += (more := os.read(reader, MAX_EXTENT - len(buffer)))
-                if lengths[reader] + len(buffer) > layout.span:
-                    raise OSError("its checkpoint is larger than its memory and disk")
-                if buffer and (not more or len(buffer) == MAX_EXTENT):
-                    yield starts[reader] + lengths[reader], bytes(buffer)
-                    lengths[reader] += len(buffer)
-                    buffer.clear()
-                if not more:
-                    poller.unregister(reader)
-                    del buffers[reader]
-        control.conclude(connection)
-    yield 4 * layout.span, _LENGTHS.pack(lengths[state.reader], lengths[metadata.reader])
+            pages, their_pages = pipe(ours, theirs)
+            with contextlib.suppress(OSError):  # a user may have only so much in pipes
+                fcntl.fcntl(pages, fcntl.F_SETPIPE_SZ, MAX_EXTENT)
+            call = control.send("containerManager.Checkpoint", _OPTIONS, [state, metadata, their_pages])
+            ours.enter_context(call)
+        yield from _extents(pages, 0, layout.span)
+        control.conclude(call)
+        for number, file in enumerate((state, metadata), start=1):
+            os.lseek(file, 0, os.SEEK_SET)
+            yield from _extents(file, number * layout.span, layout.span)
+        yield 4 * layout.span, _LENGTHS.pack(os.fstat(state).st_size, os.fstat(metadata).st_size)
+
+
+def _extents(source: int, start: int, limit: int) -> Iterator[Extent]:
+    poller, length = select.poll(), 0
+    poller.register(source, select.POLLIN)
+    while poller.poll(PATIENCE * 1000):
+        if not (data := os.read(source, MAX_EXTENT)):
+            return
+        if length + len(data) > limit:
+            raise OSError("it is larger than the guest's memory and disk")
+        yield start + length, data
+        length += len(data)
+    raise TimeoutError("it has stalled")
 
 
 def in_memory(extents: Iterable[Extent], owner: contextlib.ExitStack) -> int:

@@ -3,19 +3,24 @@
 This is what lets a suspend store only the pages that changed, and a resumed VM share the rest.
 """
 
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from warmcell.errors import HostError, MachineError
-from warmcell.machine.sparse import MAX_EXTENT, PAGE, Extent
+from warmcell.machine.base import MEMORY, Hardware
+from warmcell.machine.sparse import MAX_EXTENT, PAGE, ZERO_PAGE, Extent
+from warmcell_guest.wire import MIB
 
 # The top byte of a pagemap entry says whether the page is present, swapped, and still the file's.
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_PRIVATE = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
-_PRIVATE_RUN = re.compile(b"\x01{1,%d}" % (MAX_EXTENT // PAGE))
+_RUN = re.compile(b"\x01{1,%d}" % (MAX_EXTENT // PAGE))
 _ENTRY = 8
+_STRIDE = 61 * PAGE  # between samples
 
 
 def check_access() -> None:
@@ -28,22 +33,40 @@ def check_access() -> None:
 
 
 class MappedMemory:
-    def __init__(self, pid: int, path_in_jail: str, size: int) -> None:
+    def __init__(self, pid: int, hardware: Hardware) -> None:
         self._process = Path(f"/proc/{pid}")
-        self._path = path_in_jail
-        self._size = size
+        self._file = hardware.memory
+        self._size = hardware.size.memory_mib * MIB
 
     def changed_pages(self) -> Iterator[Extent]:
+        """Without those that the guest has cleared again, where the file has zeros too."""
+        with (self._process / "mem").open("rb") as memory, self._file.open("rb") as file:
+            for address, offset, length in self._private_runs():
+                data = os.pread(memory.fileno(), length, address)
+                _require(len(data) == length)
+                needed = bytes(not _is_clear(data, at, file, offset) for at in range(0, length, PAGE))
+                for run in _RUN.finditer(needed):
+                    yield offset + run.start() * PAGE, data[run.start() * PAGE : run.end() * PAGE]
+
+    def freed_bytes(self) -> int:
+        """What `changed_pages` would leave out, judged by a sample. The guest may be running."""
+        freed = skip = 0
+        with (self._process / "mem").open("rb") as memory, self._file.open("rb") as file:
+            for address, offset, length in self._private_runs():
+                for at in range(skip, length, _STRIDE):
+                    freed += _is_clear(os.pread(memory.fileno(), PAGE, address + at), 0, file, offset + at)
+                skip = (skip - length) % _STRIDE
+        return freed * _STRIDE
+
+    def _private_runs(self) -> Iterator[tuple[int, int, int]]:
+        """The address, file offset and length of each."""
         regions = self._regions()
-        with (self._process / "pagemap").open("rb") as pagemap, (self._process / "mem").open("rb") as memory:
+        with (self._process / "pagemap").open("rb") as pagemap:
             for address, offset, length in regions:
                 entries = os.pread(pagemap.fileno(), length // PAGE * _ENTRY, address // PAGE * _ENTRY)
                 _require(len(entries) == length // PAGE * _ENTRY)
-                for run in _PRIVATE_RUN.finditer(entries[_ENTRY - 1 :: _ENTRY].translate(_IS_PRIVATE)):
-                    start, count = run.start() * PAGE, len(run[0]) * PAGE
-                    data = os.pread(memory.fileno(), count, address + start)
-                    _require(len(data) == count)
-                    yield offset + start, data
+                for run in _RUN.finditer(entries[_ENTRY - 1 :: _ENTRY].translate(_IS_PRIVATE)):
+                    yield address + run.start() * PAGE, offset + run.start() * PAGE, len(run[0]) * PAGE
 
     def write(self, pages: Iterable[Extent]) -> None:
         regions = self._regions()
@@ -60,12 +83,22 @@ class MappedMemory:
         """The address, file offset and length of each piece of the mapping, in the file's order."""
         regions = []
         for line in (self._process / "maps").read_text(errors="replace").splitlines():
-            if line.endswith(" " + self._path):
+            if line.endswith(" " + MEMORY):
                 addresses, _, offset = line.split()[:3]
                 start, end = (int(address, 16) for address in addresses.split("-"))
                 regions.append((start, int(offset, 16), end - start))
         _require(sum(length for _, _, length in regions) == self._size)
         return sorted(regions, key=lambda region: region[1])
+
+
+def _is_clear(data: bytes, at: int, file: BinaryIO, offset: int) -> bool:
+    """Whether a page is zeros, both in `data` and in the file, where `data` belongs at `offset`."""
+    if not data.startswith(ZERO_PAGE, at):
+        return False
+    try:
+        return os.lseek(file.fileno(), offset + at, os.SEEK_DATA) != offset + at
+    except OSError as error:
+        return error.errno == errno.ENXIO  # there is no more data
 
 
 def _require(condition: bool) -> None:

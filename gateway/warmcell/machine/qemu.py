@@ -17,7 +17,6 @@ from warmcell.machine.base import (
     DISKS,
     INITRD,
     KERNEL,
-    KERNEL_ARGUMENTS,
     MAX_DEVICE_STATE,
     MEMORY,
     PATIENCE,
@@ -39,7 +38,8 @@ _SAVE_SET, _LOAD_SET = 1, 2
 
 _PROCESSORS = {
     "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
-    "tcg": ("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off"),
+    # Told that string instructions are fast, a guest clears and copies memory one emulated byte at a time.
+    "tcg": ("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off,erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off"),
 }
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
@@ -57,7 +57,7 @@ class QemuMachine(Machine):
         owned: contextlib.ExitStack,
     ) -> None:
         super().__init__(jail, hardware)
-        self.memory = MappedMemory(jail.pid, MEMORY, hardware.size.memory_mib * MIB)
+        self.memory = MappedMemory(jail.pid, hardware)
         self._serial = serial
         self._vhost = vhost
         self._saved_devices = saved_devices
@@ -89,6 +89,9 @@ class QemuMachine(Machine):
             raise MachineError(f"QEMU's device state is over the limit of {MAX_DEVICE_STATE // MIB} MiB")
         with open(f"/proc/self/fd/{self._saved_devices}", "rb") as file:
             return State(file.read(size), self.memory.changed_pages())
+
+    def freed_bytes(self) -> int:
+        return self.memory.freed_bytes()
 
     async def proceed(self) -> None:
         self._running.clear()
@@ -133,7 +136,7 @@ class Qemu(Backend):
         self.transport = transport
 
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
-        arguments = [*KERNEL_ARGUMENTS, "reboot=t"]
+        arguments = [*hardware.size.kernel_arguments, "reboot=t"]
         if self.accelerator == "tcg":
             arguments.append("mitigations=off")  # an emulator does not speculate
             arguments.append(kvm.emulated_clock_argument())

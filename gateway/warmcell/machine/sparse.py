@@ -14,7 +14,7 @@ MAX_EXTENT = 1 << 20
 Extent = tuple[int, bytes]  # an offset, and at most MAX_EXTENT bytes that belong there
 
 _SHARE_BLOCKS = 0x40049409  # FICLONE
-_ZERO_PAGE = bytes(PAGE)
+ZERO_PAGE = bytes(PAGE)
 
 
 def create(path: Path, size: int, extents: Iterable[Extent] = ()) -> None:
@@ -62,5 +62,5 @@ def read(path: Path) -> Iterator[Extent]:
 def nonzero_pages(extents: Iterable[Extent]) -> Iterator[Extent]:
     for offset, data in extents:
         for start in range(0, len(data), PAGE):
-            if (page := data[start : start + PAGE]) != _ZERO_PAGE:
+            if (page := data[start : start + PAGE]) != ZERO_PAGE:
                 yield offset + start, page

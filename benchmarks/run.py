@@ -1,0 +1,74 @@
+"""Runs the benchmarks on each backend that this host has. Exits with 1 if a target is missed."""
+
+import argparse
+import asyncio
+import itertools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import asleep
+import loads
+import report
+from races import Races
+from report import Row
+from warmcell.errors import WarmcellError
+from warmcell.image.prepare import prepare
+from warmcell.image.template import Template
+from warmcell.settings import Settings
+
+BACKENDS = {
+    "firecracker": {"backend": "firecracker"},
+    "qemu-kvm": {"backend": "qemu", "accelerator": "kvm"},
+    "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
+    "gvisor": {"backend": "gvisor"},
+}
+PARTS = ("gateway", "local", "boot", "loads", "asleep")
+
+
+def measure(template: Template, settings: dict[str, str], parts: list[str], rounds: int) -> Iterator[Row]:
+    races, flags = (
+        Races(template, settings, rounds),
+        [f"--{name}={value}" for name, value in settings.items()],
+    )
+    every = {
+        "gateway": races.through_gateways(),
+        "local": races.locally(),
+        "boot": races.against_a_cold_boot(rounds=2),
+        "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
+        "asleep": asleep.measure(flags),
+    }
+    return itertools.chain.from_iterable(every[part] for part in parts)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
+    parser.add_argument(
+        "--part", nargs="+", choices=PARTS, default=PARTS[:-1], help="all but asleep, by default"
+    )
+    parser.add_argument("--rounds", type=int, choices=range(1, 1001), default=20, metavar="N")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="for the JSON and chart")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    print(f"{report.hardware()}; {options.rounds} rounds")
+    results: dict[str, list[Row]] = {}
+    for name in options.backend:
+        try:
+            template = asyncio.run(prepare(Settings.load(BACKENDS[name]), print))
+        except WarmcellError as error:
+            print(f"\n{name} is left out: {error}")
+            continue
+        print(f"\n{f'{name} {template.backend.version}':52} {'figure':>7}  target       median and p95")
+        for row in measure(template, BACKENDS[name], options.part, options.rounds):
+            print(row, flush=True)
+            results.setdefault(name, []).append(row)
+            report.write_json(results, options.out / "results.json")
+    if any(row.sides for rows in results.values() for row in rows):
+        report.draw(results, options.out / "results.png")
+    print(f"\nThe results are in {options.out}")
+    return bool(results) and all(row.met for rows in results.values() for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

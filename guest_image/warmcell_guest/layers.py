@@ -1,0 +1,144 @@
+"""A writable folder over a read-only one, by path, as Linux's overlay file system has it.
+
+A file is copied up when it is first written. A name that is removed leaves a mark above, to hide it below.
+"""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterator
+
+from warmcell_guest.wire import MIB
+
+_MARK = stat.S_IFCHR  # with the device number 0
+
+
+class Layers:
+    """Paths are relative, with no `..`, and go through no link."""
+
+    def __init__(self, upper: int, lower: int) -> None:
+        self.upper, self._lower = upper, lower
+
+    def find(self, path: str) -> tuple[int, os.stat_result]:
+        """The layer that has it, and what is there."""
+        try:
+            found = os.lstat(path, dir_fd=self.upper)
+        except FileNotFoundError:
+            return self._lower, os.lstat(path, dir_fd=self._lower)
+        if stat.S_ISCHR(found.st_mode):
+            raise _error(errno.ENOENT)
+        return self.upper, found
+
+    def entries(self, folder: str) -> dict[str, bool]:
+        """Each name, and whether it is a folder."""
+        names = {entry.name: entry.is_dir() for entry in _scan(self._lower, folder)}
+        for entry in _scan(self.upper, folder):
+            names[entry.name] = entry.is_dir(follow_symlinks=False)
+            if not (entry.is_file() or names[entry.name]) and stat.S_ISCHR(
+                entry.stat(follow_symlinks=False).st_mode
+            ):
+                del names[entry.name]
+        return names
+
+    def open(self, path: str, flags: int) -> int:
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self.copy_up(path, content=not flags & os.O_TRUNC)
+        return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.find(path)[0])
+
+    def copy_up(self, path: str, *, content: bool = True) -> None:
+        layer, found = self.find(path)
+        if layer == self.upper:
+            return
+        self.copy_up(_parent(path))
+        if stat.S_ISDIR(found.st_mode):
+            os.mkdir(path, 0o755, dir_fd=self.upper)
+            return
+        try:
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=self.upper), "wb") as new:
+                if content:
+                    with open(os.open(path, os.O_RDONLY, dir_fd=self._lower), "rb") as old:
+                        shutil.copyfileobj(old, new, MIB)
+            os.utime(path, ns=(found.st_mtime_ns,) * 2, dir_fd=self.upper)
+        except OSError:
+            os.unlink(path, dir_fd=self.upper)
+            raise
+
+    @contextlib.contextmanager
+    def making(self, path: str) -> Iterator[None]:
+        """Around the making of `path` in the upper layer. A new folder shows nothing of an old one."""
+        self.copy_up(_parent(path))
+        was_hidden = self._unmark(path)
+        try:
+            yield
+        except OSError:
+            if was_hidden:
+                self._mark(path)
+            raise
+        if was_hidden and stat.S_ISDIR(self.find(path)[1].st_mode):
+            for entry in _scan(self._lower, path):
+                with contextlib.suppress(FileExistsError):
+                    self._mark(f"{path}/{entry.name}")
+
+    def remove(self, path: str) -> None:
+        layer, found = self.find(path)
+        if stat.S_ISDIR(found.st_mode) and self.entries(path):
+            raise _error(errno.ENOTEMPTY)
+        if layer == self.upper and stat.S_ISDIR(found.st_mode):
+            shutil.rmtree(path, dir_fd=self.upper)  # it holds only marks
+        elif layer == self.upper:
+            os.unlink(path, dir_fd=self.upper)
+        self._hide_below(path)
+
+    def rename(self, old: str, new: str) -> None:
+        if stat.S_ISDIR(self.find(old)[1].st_mode):
+            if self._is_below(old):
+                raise _error(errno.EXDEV)  # on which `mv` and `shutil.move` copy it instead
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISDIR(self.find(new)[1].st_mode):
+                    self.remove(new)
+        self.copy_up(old)
+        with self.making(new):
+            os.rename(old, new, src_dir_fd=self.upper, dst_dir_fd=self.upper)
+        self._hide_below(old)
+
+    def _is_below(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return bool(os.lstat(path, dir_fd=self._lower))
+        return False
+
+    def _hide_below(self, path: str) -> None:
+        if self._is_below(path):
+            self.copy_up(_parent(path))
+            self._mark(path)
+
+    def _mark(self, path: str) -> None:
+        os.mknod(path, _MARK, dir_fd=self.upper)
+
+    def _unmark(self, path: str) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            if stat.S_ISCHR(os.lstat(path, dir_fd=self.upper).st_mode):
+                os.unlink(path, dir_fd=self.upper)
+                return True
+        return False
+
+
+def _parent(path: str) -> str:
+    return os.path.dirname(path) or "."
+
+
+def _scan(layer: int, folder: str) -> Iterator[os.DirEntry[str]]:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=layer)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    try:
+        with os.scandir(descriptor) as entries:
+            yield from entries
+    finally:
+        os.close(descriptor)
+
+
+def _error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))

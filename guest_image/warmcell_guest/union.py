@@ -1,0 +1,192 @@
+"""Serves Layers through FUSE, with the user's rights. gVisor's own overlay cannot lie over a FUSE mount."""
+
+import contextlib
+import errno
+import os
+import stat
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+from warmcell_guest import fuse, linux
+from warmcell_guest.fuse import Op
+from warmcell_guest.layers import Layers
+from warmcell_guest.system import USER
+
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
+_CHANGE = struct.Struct("<I12xQ8xQQ8xII4xI")  # what changes; size; both times' seconds, and nanoseconds; mode
+_MODE, _SIZE, _ACCESSED, _MODIFIED, _NOW = 1, 1 << 3, 1 << 4, 1 << 5, 3 << 7
+
+
+class Union:
+    """Each `on_` method takes a request's node and body, and returns its answer's body."""
+
+    def __init__(self, layers: Layers, path: Path) -> None:
+        self._layers = layers
+        self._device = linux.mount_fuse(str(path), 0)
+        self._paths: dict[int, str | None] = {fuse.ROOT: "."}  # None once it has been removed
+        self._nodes = {".": fuse.ROOT}
+        self._open: dict[int, int] = {}  # each descriptor's node
+        self._listings: dict[int, bytes] = {}
+        self._last_number = fuse.ROOT
+
+    def serve(self) -> None:
+        linux.act_as(USER)
+        while True:
+            request = os.read(self._device, fuse.MAX_WRITE + 4096)
+            _, operation, number, node = fuse.REQUEST.unpack_from(request)
+            if operation in (Op.FORGET, Op.BATCH_FORGET, Op.INTERRUPT):
+                continue
+            try:
+                handler: Callable[[int, bytes], bytes | None] = getattr(
+                    self, f"on_{Op(operation).name.lower()}"
+                )
+                answer = fuse.answer(number, handler(node, request[fuse.REQUEST.size :]) or b"")
+            except OSError as error:
+                answer = fuse.answer(number, error=error.errno or errno.EIO)
+            except Exception:  # an operation that we do not know, or nonsense in one that we do
+                answer = fuse.answer(number, error=errno.EOPNOTSUPP)
+            with contextlib.suppress(OSError):  # its process has gone
+                os.write(self._device, answer)
+
+    def on_init(self, node: int, body: bytes) -> bytes:
+        return fuse.INIT
+
+    def on_access(self, node: int, body: bytes) -> None:
+        """The layers check each real use."""
+
+    on_flush = on_fsync = on_access
+
+    def on_statfs(self, node: int, body: bytes) -> bytes:
+        return fuse.space(os.statvfs(self._layers.upper))
+
+    def on_lookup(self, node: int, body: bytes) -> bytes:
+        return self._entry(self._child(node, body))
+
+    def on_getattr(self, node: int, body: bytes) -> bytes:
+        found = self._layers.find(path)[1] if (path := self._paths[node]) else os.fstat(self._held(node))
+        return fuse.described(fuse.attributes_of(node, USER, found), 0)
+
+    def on_setattr(self, node: int, body: bytes) -> bytes:
+        changes, size, accessed, modified, accessed_ns, modified_ns, mode = _CHANGE.unpack_from(body)
+        if path := self._paths[node]:
+            self._layers.copy_up(path, content=bool(size or not changes & _SIZE))
+        upper, is_link = self._layers.upper, path and stat.S_ISLNK(self._layers.find(path)[1].st_mode)
+        if changes & _SIZE:
+            with open(
+                self._layers.open(path, os.O_WRONLY) if path else os.dup(self._held(node)), "wb"
+            ) as file:
+                file.truncate(size)
+        if path and changes & _MODE and not is_link:
+            os.chmod(path, stat.S_IMODE(mode), dir_fd=upper)
+        if path and changes & _NOW:
+            os.utime(path, dir_fd=upper, follow_symlinks=False)
+        elif path and changes & _MODIFIED:
+            times = accessed * 10**9 + accessed_ns, modified * 10**9 + modified_ns
+            os.utime(path, ns=times, dir_fd=upper, follow_symlinks=False)
+        return self.on_getattr(node, body)
+
+    def on_readlink(self, node: int, body: bytes) -> bytes:
+        return os.fsencode(os.readlink(self._path(node), dir_fd=self._layers.upper))
+
+    def on_symlink(self, node: int, body: bytes) -> bytes:
+        with self._layers.making(path := self._child(node, body)):
+            os.symlink(body.split(b"\0")[1], os.fsencode(path), dir_fd=self._layers.upper)
+        return self._entry(path)
+
+    def on_mkdir(self, node: int, body: bytes) -> bytes:
+        mode, mask = struct.unpack_from("<II", body)
+        with self._layers.making(path := self._child(node, body[8:])):
+            os.mkdir(path, stat.S_IMODE(mode & ~mask), dir_fd=self._layers.upper)
+        return self._entry(path)
+
+    def on_link(self, node: int, body: bytes) -> bytes:
+        self._layers.copy_up(old := self._path(int.from_bytes(body[:8], "little")))
+        upper = self._layers.upper
+        with self._layers.making(path := self._child(node, body[8:])):
+            os.link(old, path, src_dir_fd=upper, dst_dir_fd=upper, follow_symlinks=False)
+        return self._entry(path)
+
+    def on_create(self, node: int, body: bytes) -> bytes:
+        flags, mode, mask = struct.unpack_from("<III", body)
+        with self._layers.making(path := self._child(node, body[16:])):
+            flags = flags & _KEPT_FLAGS | os.O_CREAT | os.O_EXCL
+            file = os.open(path, flags, stat.S_IMODE(mode & ~mask), dir_fd=self._layers.upper)
+        entry = self._entry(path)
+        self._open[file] = self._nodes[path]
+        return entry + fuse.opened(file)
+
+    def on_unlink(self, node: int, body: bytes) -> None:
+        self._layers.remove(path := self._child(node, body))
+        self._forget(path)
+
+    on_rmdir = on_unlink
+
+    def on_rename(self, node: int, body: bytes) -> None:
+        old = self._child(node, body[8:])
+        new = self._child(int.from_bytes(body[:8], "little"), body[8:].partition(b"\0")[2])
+        if old != new:
+            self._layers.rename(old, new)
+            self._forget(new)
+            for path in [path for path in self._nodes if path == old or path.startswith(f"{old}/")]:
+                moved = new + path[len(old) :]
+                self._nodes[moved] = self._nodes.pop(path)
+                self._paths[self._nodes[moved]] = moved
+
+    def on_open(self, node: int, body: bytes) -> bytes:
+        file = self._layers.open(self._path(node), int.from_bytes(body[:4], "little") & _KEPT_FLAGS)
+        self._open[file] = node
+        return fuse.opened(file)
+
+    def on_read(self, node: int, body: bytes) -> bytes:
+        file, offset, size = fuse.READ.unpack_from(body)
+        return os.pread(file, size, offset)
+
+    def on_write(self, node: int, body: bytes) -> bytes:
+        file, offset, size = fuse.READ.unpack_from(body)
+        return struct.pack("<I4x", os.pwrite(file, body[len(body) - size :], offset))
+
+    def on_release(self, node: int, body: bytes) -> None:
+        del self._open[file := int.from_bytes(body[:8], "little")]
+        os.close(file)
+
+    def on_opendir(self, node: int, body: bytes) -> bytes:
+        entries = self._layers.entries(self._path(node)).items()
+        self._listings[handle := self._number()] = fuse.listing(
+            (os.fsencode(name), kind) for name, kind in entries
+        )
+        return fuse.opened(handle)
+
+    def on_readdir(self, node: int, body: bytes) -> bytes:
+        handle, offset, size = fuse.READ.unpack_from(body)
+        return fuse.page_of(self._listings[handle], offset, size)
+
+    def on_releasedir(self, node: int, body: bytes) -> None:
+        del self._listings[int.from_bytes(body[:8], "little")]
+
+    def _path(self, node: int) -> str:
+        if not (path := self._paths[node]):
+            raise FileNotFoundError(errno.ENOENT, "It has been removed")
+        return path
+
+    def _child(self, node: int, name: bytes) -> str:
+        return os.path.normpath(os.path.join(self._path(node), os.fsdecode(name.partition(b"\0")[0])))
+
+    def _held(self, node: int) -> int:
+        """A descriptor of a file that has been removed, but is still open."""
+        return next(file for file, its in self._open.items() if its == node)
+
+    def _entry(self, path: str) -> bytes:
+        _, found = self._layers.find(path)
+        if path not in self._nodes:
+            self._nodes[path] = self._number()
+            self._paths[self._nodes[path]] = path
+        return fuse.found(self._nodes[path], fuse.attributes_of(self._nodes[path], USER, found), 0)
+
+    def _forget(self, path: str) -> None:
+        if path in self._nodes:
+            self._paths[self._nodes.pop(path)] = None
+
+    def _number(self) -> int:
+        self._last_number += 1
+        return self._last_number
