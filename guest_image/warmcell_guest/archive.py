@@ -2,6 +2,7 @@
 
     block 0    "warmcell files 1\\n", then the offset, length and SHA-256 of the index
     the rest   the index, which is JSON, and chunks of files
+    a chunk    a bit for each block in 1 MiB of a file, then the blocks that are not zeros
 
 An update writes only to space that the current index does not use, and block 0 goes last.
 """
@@ -11,6 +12,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterable, Iterator
@@ -24,6 +26,7 @@ CHUNK = MIB
 
 _BLOCK = 4 * KIB
 _HEADER = struct.Struct(f"!{len(FORMAT)}sQQ32s")
+_MAP = CHUNK // _BLOCK // 8
 _ZEROS = bytes(CHUNK)
 
 Span = tuple[int, int]  # an offset and a length. With no length, it stands for a chunk of zeros
@@ -111,10 +114,10 @@ class Archive:
             end = min(info.st_size, (volume := os.statvfs(file)).f_blocks * volume.f_frsize)
             while size < end and (data := os.read(file, min(CHUNK, end - size))):
                 offset, length = next(earlier, (0, 0))
-                if data == _ZEROS:
+                if not (chunk := _squeeze(data)):
                     offset = length = 0
-                elif length != len(data) or os.pread(self._disk, length, offset) != data:
-                    offset, length = self._write(data, space)
+                elif length != len(chunk) or os.pread(self._disk, length, offset) != chunk:
+                    offset, length = self._write(chunk, space)
                 chunks.append((offset, length))
                 size += len(data)
         finally:
@@ -186,6 +189,15 @@ def _spans(entries: dict[str, Entry]) -> Iterator[Span]:
     return (span for entry in entries.values() for span in entry.chunks)
 
 
+def _squeeze(data: bytes) -> bytes:
+    """So that a file which is mostly holes takes no more of the disk than it does of the workspace."""
+    if data == _ZEROS:
+        return b""
+    kept = "".join("10"[data.startswith(_ZEROS[:_BLOCK], at)] for at in range(0, len(data), _BLOCK))
+    runs = (data[run.start() * _BLOCK : run.end() * _BLOCK] for run in re.finditer("1+", kept))
+    return b"".join([int(kept.ljust(8 * _MAP, "0"), 2).to_bytes(_MAP), *runs])
+
+
 def _make(disk: int, root: Path, name: str, entry: Entry) -> None:
     path = root / name
     if stat.S_ISDIR(entry.mode):
@@ -199,7 +211,10 @@ def _make(disk: int, root: Path, name: str, entry: Entry) -> None:
     else:
         with path.open("xb", buffering=0) as file:
             for number, (offset, length) in enumerate(entry.chunks):
-                _write_all(file.fileno(), os.pread(disk, length, offset), number * CHUNK)
+                chunk, at = os.pread(disk, length, offset), _MAP
+                for run in re.finditer("1+", f"{int.from_bytes(chunk[:_MAP]):0{8 * _MAP}b}"):
+                    data = chunk[at : (at := at + len(run[0]) * _BLOCK)]
+                    _write_all(file.fileno(), data, number * CHUNK + run.start() * _BLOCK)
             file.truncate(entry.size)
 
 

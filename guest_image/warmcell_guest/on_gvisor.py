@@ -23,16 +23,17 @@ from warmcell_guest.sentry import (
     DISKS,
     FROM_HOST,
     IMPORTED_FROM,
-    MAX_PROCESSES,
     MEMORY,
     SECOND_ROOT,
     TO_HOST,
     VOLUME,
+    max_processes,
 )
 from warmcell_guest.share import Share
 from warmcell_guest.union import Union
 from warmcell_guest.wire import MIB
 
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 _FASTEST_GROWTH = 4000 * MIB  # of a process, in a second
 _SAVE_INTERVAL, _LONGEST_SAVE_INTERVAL = 2.0, 60.0
 _MERGED = MOUNTS / "merged"
@@ -41,7 +42,10 @@ _FILES = Path(VOLUME, "files")
 
 class GvisorGroup(Group):
     def __init__(self) -> None:
-        super().__init__([groups.ROOT / name / "workload" for name in ("pids", "cpuacct")], MAX_PROCESSES)
+        super().__init__(
+            [groups.ROOT / name / "workload" for name in ("pids", "cpuacct")],
+            max_processes(os.sysconf("SC_PHYS_PAGES") * _PAGE // MIB),
+        )
         self._oom_kills = 0
 
     def cpu_seconds(self) -> float:
@@ -53,7 +57,7 @@ class GvisorGroup(Group):
     def guard_memory(self) -> None:
         """The more room there is, the less often we need to look."""
         while True:
-            room = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") - groups.RESERVED_FOR_AGENT
+            room = os.sysconf("SC_AVPHYS_PAGES") * _PAGE - groups.RESERVED_FOR_AGENT
             if room > 0:
                 time.sleep(max(room / _FASTEST_GROWTH, 0.01))
                 continue

@@ -9,4 +9,8 @@ MEMORY_TO_MAP = "/run/memory"  # the same file, read-only
 SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. See `heap` for why
 IMPORTED_FROM = tuple(f"/usr{local}/lib/python3.13/" for local in ("", "/local"))
 VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
-MAX_PROCESSES = 256  # with their threads. Each takes four or five of the host's
+
+
+def max_processes(memory_mib: int) -> int:
+    """With their threads. Under gVisor the least of them takes several MiB, and up to eight of the host's."""
+    return min(max(memory_mib // 16, 48), 512)

@@ -1,9 +1,13 @@
 """Each of Jupyter's channels, through the Link."""
 
+import dataclasses
 import hashlib
+import json
 import os
 
 from helpers import Peer, printed, reply, run, value
+from warmcell.kernel import mail
+from warmcell.message import Message
 from warmcell_guest.wire import MIB, Lane
 
 ECHO = """
@@ -63,3 +67,26 @@ async def test_interrupt_stops_the_cell_and_keeps_the_state(kernel):
     await kernel.signal()
     assert reply(await peer.answers(request))["ename"] == "KeyboardInterrupt"
     assert await value(kernel, "kept") == 1
+
+
+async def test_output_that_bypasses_python_arrives_with_its_own_cell(kernel):
+    await run(kernel, "import os")
+    for number in range(10):
+        execution = await run(
+            kernel, f"os.write(1, b'out {number} \\xc3'); os.write(1, b'\\xa9'); os.write(2, b'err')"
+        )
+        assert (execution.stdout, execution.stderr) == (f"out {number} é", "err")
+
+
+async def test_a_subshell_answers_during_a_cell(kernel):
+    peer = Peer(kernel)
+    subshell = reply(await peer.answers(await peer.send("create_subshell_request", lane=Lane.CONTROL)))
+    await peer.execute("import time; x = 42; print('asleep', flush=True); time.sleep(1000)")
+    await peer.next("stream")
+    request = Message.new(Lane.SHELL, "execute_request", {"code": "print(x)"}, session="test")
+    request = dataclasses.replace(
+        request,
+        header=json.dumps(json.loads(request.header) | {"subshell_id": subshell["subshell_id"]}).encode(),
+    )
+    await mail.send(kernel, peer.client, request)
+    assert reply(await peer.answers(request))["status"] == "ok"

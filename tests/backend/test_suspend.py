@@ -23,15 +23,16 @@ async def test_variables_and_files_survive_ten_suspends(kernel):
 
 async def test_only_changed_pages_are_stored_and_the_rest_stay_shared(kernel, template):
     template_bytes = (template.artifact / "memory").stat().st_blocks * 512
+    await kernel.suspend()
+    assert (before := kernel.life.suspended_bytes) < template_bytes / 10
     await run(kernel, "import os; noise = os.urandom(8 << 20)")
     for _ in range(2):
         await kernel.suspend()
         assert kernel.life.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
-        assert 8 * MIB < kernel.life.suspended_bytes < 8 * MIB + template_bytes / 10
+        assert 8 * MIB < kernel.life.suspended_bytes < before + 8 * MIB + template_bytes / 20
         await kernel.resume()
         assert (kernel.life.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
-    maps = psutil.Process(kernel.life.machine.jail.pid).memory_maps()
-    assert sum(region.anonymous for region in maps if region.path == "/vm/memory") < template_bytes / 3
+    assert 8 * MIB < kernel.life.machine.usage().memory_bytes < template_bytes / 2
 
 
 async def test_five_suspends_with_output_in_flight(kernel):

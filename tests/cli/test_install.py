@@ -66,7 +66,8 @@ def user():
         shutil.copy(ROOT / "tests/small.toml", folder)
         if new.as_user:
             os.chown(folder, STRANGER, STRANGER)
-        assert "Fetching Debian" in new.warmcell("image", "build", "--recipe", "small.toml")
+        new.first_build = new.warmcell("image", "build", "--recipe", "small.toml")
+        assert "Fetching Debian" in new.first_build
         yield new
 
 
@@ -92,12 +93,21 @@ def test_doctor(user):
     checks = {check["name"]: check for check in report["checks"]}
     assert (report["ok"], checks["jail"]["status"], checks["image"]["status"]) == (True, "ok", "ok")
     assert report["accelerator"] in checks["backend"]["detail"]
+    mentions = [
+        text.count('`backend = "gvisor"`')
+        for text in (user.first_build, *(c["detail"] for c in report["checks"]))
+    ]
+    assert (mentions[0], sum(mentions[1:])) == ((1, 1) if report["accelerator"] == "tcg" else (0, 0))
     if user.as_user:
         assert (checks["cgroups"]["status"], "Delegate=yes" in checks["cgroups"]["detail"]) == ("warn", True)
 
 
-def test_verify_passes(user):
-    report = json.loads(user.warmcell("verify", "--json"))
+@pytest.mark.parametrize("backend", ["auto", "gvisor"])
+def test_verify_passes(user, backend):
+    user.warmcell("image", "build", "--backend", backend)
+    report = json.loads(user.warmcell("verify", "--json", "--backend", backend))
+    assert (report["backend"] == "gvisor") == (backend == "gvisor")
+    assert report["checks"][-1]["status"] == "warn" or not user.as_user  # that there are no caps
     assert [check["name"] for check in report["checks"] if check["status"] == "ok"][:13] == [
         *("network", "dns", "host files", "host environment", "namespaces", "kernel modules", "fork bomb"),
         *("memory", "disk", "cpu timeout", "leftovers", "vmm jail", "clones"),
@@ -128,9 +138,9 @@ def test_a_suspended_kernel_outlives_the_removal_of_its_image(user):
 
     with gateway() as first:
         first.execute(kernel := first.create(), "x = 7")
-    [template] = user.home.glob("templates/*/memory")
+    templates = list(user.home.glob("templates/*/memory"))
     user.warmcell("image", "remove", "small")
-    assert template.exists()
+    [template] = filter(Path.exists, templates)
     (user.folder / "other.toml").write_text("name = 'small'\npython = ['numpy']")
     user.warmcell("image", "build", "--recipe", "other.toml")
     assert user.warmcell("image", "prune") == "Freed 0 MiB.\n"

@@ -46,9 +46,10 @@ class Lab:
     def warmcell(self, *arguments):
         return warmcell(*arguments, env={"WARMCELL_HOME": str(self.home)}, cwd=self.folder)
 
-    def build(self, recipe):
+    def build(self, recipe, backend="gvisor"):
+        """What a build checks is the same on every backend, and this one is quick."""
         (self.folder / "recipe.toml").write_text(recipe)
-        return self.warmcell("image", "build", "--recipe", "recipe.toml")
+        return self.warmcell("image", "build", "--recipe", "recipe.toml", "--backend", backend)
 
     def sandbox(self, image="lab"):
         return Sandbox(home=self.home, image=image)
@@ -62,7 +63,7 @@ def lab(template, tmp_path_factory):
     (lab.folder / "data").mkdir()
     for name, content in {"shop.py": SHOP, "data/rates.json": '{"eur": 2}', "data/.env": "no"}.items():
         (lab.folder / name).write_text(content)
-    lab.built = lab.build(RECIPE)
+    lab.built = lab.build(RECIPE, "auto")
     assert lab.built.returncode == 0, lab.built.stderr
     yield lab
     shutil.rmtree(lab.folder)

@@ -98,11 +98,11 @@ async def test_an_owners_kernel_quota_is_exact_under_concurrency(open_fleet):
 
 
 @pytest.mark.parametrize("limit", ["owner_max_running", "owner_max_memory_mib", "owner_max_stored_mib"])
-async def test_an_owner_makes_room_only_among_their_own(open_fleet, settings, limit):
+async def test_an_owner_makes_room_only_among_their_own(open_fleet, settings, template, limit):
     one = {
         "running": 1,
         "memory_mib": settings.memory_mib,
-        "stored_mib": settings.memory_mib + settings.disk_mib + 100,
+        "stored_mib": template.backend.most_stored_mib(template.size) + 100,
     }
     async with open_fleet(pool=1, **{limit: one[limit.removeprefix("owner_max_")]}) as fleet:
         bobs = await create(fleet, "bob")
@@ -113,8 +113,8 @@ async def test_an_owner_makes_room_only_among_their_own(open_fleet, settings, li
         assert states(bobs, first, second) == ["running", "suspended", "running"]
 
 
-async def test_stored_bytes_count_snapshots_and_checkpoints(open_fleet, settings):
-    async with open_fleet(max_stored_mib=settings.memory_mib + settings.disk_mib + 30) as fleet:
+async def test_stored_bytes_count_snapshots_and_checkpoints(open_fleet, template):
+    async with open_fleet(max_stored_mib=template.backend.most_stored_mib(template.size) + 30) as fleet:
         member = await create(fleet)
         await run(member.kernel, "import os; noise = os.urandom(31 << 20)")
         for action in (lambda: create(fleet), lambda: checkpoints.create(member, "a")):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -116,6 +117,25 @@ def test_what_is_written_comes_back_by_the_end_of_the_cell_and_overwrites_nothin
             f"warmcell-out/{name}": content for name, content in written.items()
         }
     assert not os.access(tmp_path / "warmcell-out/d/run", os.X_OK)
+
+
+def test_ordinary_work_on_shared_files_is_as_on_a_copy_of_them(launch, tmp_path):
+    script = """
+        mkdir -p new/deep; seq 40000 >new/deep/long; mv new renamed; wc <renamed/deep/long
+        echo more >>d/a; sed -i s/b/B/ d/b; mv top d/top; ln -s d/a link; ln d/b hard; cat link hard d/top
+        rm -r gone; mkdir gone; ls -A gone; rmdir d; mv e f; truncate -s 1 f/c; chmod 700 f/c; touch -d @9 f/c
+        stat -c '%a %s %Y' f/c; exec 3<>open; rm open; echo held >&3; cat top e/c; find . | sort
+    """
+    for side in ("shared", "copy"):
+        for name in ("top", "d/a", "d/b", "e/c", "gone/x/y"):
+            (path := tmp_path / side / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(name + "\n")
+    _, client = launch(cwd=tmp_path / "shared")
+    run = f"print(subprocess.getoutput({'export LC_ALL=C' + script!r}))"
+    expected = subprocess.check_output(
+        [sys.executable, "-c", f"import subprocess; {run}"], cwd=tmp_path / "copy"
+    )
+    assert output_of(client, f"import subprocess; {run}") == expected.decode()
 
 
 def test_writing_in_place(begin, tmp_path):

@@ -18,7 +18,7 @@ async def examine(settings: Settings) -> Report:
         await attempt("host", _host()),
         await attempt("jail", _jail()),
         caps(),
-        chosen,
+        *chosen,
         await attempt("builder", _builder()),
         _space(settings),
         _image(settings),
@@ -38,7 +38,7 @@ async def _jail() -> str:
     return "bubblewrap can make namespaces and load a seccomp filter"
 
 
-async def _backend(settings: Settings) -> tuple[Check, dict[str, str]]:
+async def _backend(settings: Settings) -> tuple[list[Check], dict[str, str]]:
     try:
         backends.check_request(settings)
         choice = backends.foresee(settings)
@@ -46,12 +46,13 @@ async def _backend(settings: Settings) -> tuple[Check, dict[str, str]]:
             verdicts.forget(settings.home)
             choice = await backends.choose(settings, toolbox, lambda _: None, download=False)
     except WarmcellError as error:
-        return Check("backend", "fail", str(error)), {}
+        return [Check("backend", "fail", str(error))], {}
     if not choice:
-        return Check("backend", "warn", "KVM is there; whether it boots is tried at first use"), {}
+        return [Check("backend", "warn", "KVM is there; whether it boots is tried at first use")], {}
     described = choice.backend.describe()
     detail = "{backend} with {accelerator}, over {transport}".format(**described)
-    return Check("backend", "ok", ". ".join([detail, *choice.reasons])), described
+    advice = [Check("speed", "warn", choice.advice)] if choice.advice else []
+    return [Check("backend", "ok", ". ".join([detail, *choice.reasons])), *advice], described
 
 
 async def _builder() -> str:

@@ -43,6 +43,7 @@ class Member(Keeper):
         self._store = store
         self._metrics = metrics
         self._resting_bytes: int | None = None
+        self._slept_since: float | None = None
 
     @property
     def resting_bytes(self) -> int:
@@ -70,10 +71,12 @@ class Member(Keeper):
             self.record.asleep_since = None
             with contextlib.suppress(WarmcellError):
                 await self.save()
-        self.record.asleep_since = None
+        self._slept_since, self.record.asleep_since = self.record.asleep_since, None
 
     def release(self) -> None:
-        self.record.asleep_since = self.record.asleep_since or time.time()
+        # A resume that has failed leaves the snapshot, and must not start `suspended_ttl` again.
+        still_asleep = self._slept_since if self.kernel.life.memento else None
+        self.record.asleep_since = self.record.asleep_since or still_asleep or time.time()
         self._resting_bytes = None
         self.room.release(self)
 
@@ -90,6 +93,7 @@ class Member(Keeper):
     def observe(self, step: str, seconds: float) -> None:
         self.latency[step] = round(seconds, 4)
         self._metrics.seconds[step].observe(seconds)
+        self._slept_since = None  # it is awake
 
     def charge(self, cpu_seconds: float) -> None:
         self.record.cpu_seconds += cpu_seconds

@@ -20,6 +20,10 @@ from warmcell_guest.wire import MIB
 
 BOOT_PATIENCE = 60.0
 
+_TRY_GVISOR = (
+    'Emulation is about ten times slower than this host. `backend = "gvisor"` runs at its speed, '
+    "but in a user-space kernel, not a VM; see docs/backends.md"
+)
 _TRIAL_SIZE = Size(memory_mib=256, cpus=1, disk_mib=1)
 _TRIAL_INIT = b"#!/bin/busybox sh\necho warmcell has booted\nexec /bin/busybox sleep 999\n"
 
@@ -29,15 +33,23 @@ class Choice:
     backend: Backend
     reasons: list[str]  # why nothing better was chosen
 
+    @property
+    def advice(self) -> str | None:
+        """For a user who has been given emulation, and did not ask for it."""
+        return _TRY_GVISOR if self.reasons and not self.backend.native else None
+
 
 def check_request(settings: Settings) -> None:
     """Refuse what is plainly impossible, before anything is built."""
     if settings.backend == "firecracker" and not _allows_firecracker(settings):
         raise InvalidInput("Firecracker needs KVM and vsock; set `accelerator` and `transport` to auto")
-    if settings.backend == "gvisor" and (settings.accelerator, settings.transport) != ("auto", "auto"):
-        raise InvalidInput(
-            "gVisor is not a VM, and has no such choices; set `accelerator` and `transport` to auto"
-        )
+    if settings.backend == "gvisor":
+        from warmcell.machine.gvisor_launch import check_host
+
+        if (settings.accelerator, settings.transport) != ("auto", "auto"):
+            raise InvalidInput("gVisor has no choice of `accelerator` or `transport`; set them to auto")
+        with _explained("gVisor was asked for"):
+            check_host()
     if _needs_kvm(settings):
         with _explained("KVM was asked for"):
             kvm.check()

@@ -98,6 +98,8 @@ async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progr
     async def build(staging: Path) -> Facts:
         for reason in choice.reasons:
             progress(f"{reason}. Going on with {backend.name} and {backend.accelerator}")
+        if choice.advice:
+            progress(choice.advice)
         for part in image.artifacts:
             await part.verify()
         with scratch.folder(home) as work:

@@ -1,18 +1,8 @@
-"""The gVisor backend: a user-space kernel, the Sentry, in the place of a VMM.
-
-We start the Sentry ourselves, with `runsc boot`. The rest of `runsc` is there to make namespaces and to
-serve the host's files, which takes capabilities and several processes. Our jail has done the first, and
-the guest needs no host file but the image. So the Sentry is jailed as a VMM is, but that it may use ptrace.
-"""
+"""The gVisor backend: a kernel in user space, the Sentry, in the place of a VMM and its Linux."""
 
 import contextlib
-import dataclasses
-import fcntl
 import itertools
-import json
 import os
-import socket
-import tempfile
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -20,10 +10,8 @@ from typing import TypeVar
 from warmcell import waiting
 from warmcell.errors import MachineError
 from warmcell.machine import gvisor_checkpoint as checkpoints
-from warmcell.machine import gvisor_gofer, jail, sparse
+from warmcell.machine import gvisor_gofer, sparse
 from warmcell.machine.base import (
-    DISKS,
-    INITRD,
     MEMORY,
     PATIENCE,
     ROOTFS,
@@ -35,18 +23,14 @@ from warmcell.machine.base import (
     Usage,
 )
 from warmcell.machine.gvisor_checkpoint import Layout
-from warmcell.machine.gvisor_control import Control
-from warmcell.machine.jail import Confinement, Jail
+from warmcell.machine.gvisor_launch import NAME, Launched, launch
 from warmcell.machine.link import Pipes
 from warmcell.machine.sparse import Extent
 from warmcell_guest import sentry
-from warmcell_guest.wire import MIB
 
 T = TypeVar("T")
 
 _DEVICES = b"warmcell gvisor 1\n"  # all that matters is in the pages
-_HOST_FACTS = ("/proc/cpuinfo", "/proc/sys/vm/mmap_min_addr")  # the jail has no /proc
-_FIRST_FREE_DESCRIPTOR = 300  # the jail's shell opens the lowest, and the Sentry insists on 256 to 258
 _LOOPBACK = {
     "Name": "lo",
     "Addresses": [{"Address": "127.0.0.1", "PrefixLen": 8}, {"Address": "::1", "PrefixLen": 128}],
@@ -55,35 +39,14 @@ _LOOPBACK = {
         {"Destination": {"IP": "::1", "Mask": "/////////////////////w=="}},
     ],
 }
-_CAPABILITIES = [  # the agent's, inside the sandbox
-    f"CAP_{name}"
-    for name in "CHOWN DAC_OVERRIDE FOWNER KILL MKNOD SETGID SETPCAP SETUID SYS_ADMIN SYS_PTRACE".split()  # noqa: SIM905
-]
-# Does the work of the initrd's `init`. A member of a cpio archive has a header of 110 bytes.
-_INIT = f"""
-import os, sys
-os.makedirs("/run/warmcell/warmcell_guest")
-with open({sentry.INITRD}, "rb") as initrd:
-    while header := initrd.read(110):
-        size, length = int(header[54:62], 16), int(header[94:102], 16)
-        name = initrd.read(length + -(110 + length) % 4).rstrip(b"\\0").decode()
-        content = initrd.read(size + -size % 4)[:size]
-        if name.startswith("warmcell_guest/"):
-            with open("/run/warmcell/" + name, "wb") as file:
-                file.write(content)
-os.execv(sys.executable, [sys.executable, "-P", "-m", "warmcell_guest.agent", "gvisor", *sys.argv[1:]])
-"""
 
 
 class GvisorMachine(Machine):
     vmm = "gVisor"
 
-    def __init__(
-        self, jail: Jail, hardware: Hardware, control: Control, link: Pipes, owned: contextlib.ExitStack
-    ) -> None:
-        super().__init__(jail, hardware)
-        self._control = control
-        self._link = link
+    def __init__(self, launched: Launched, hardware: Hardware, owned: contextlib.ExitStack) -> None:
+        super().__init__(launched.jail, hardware)
+        _, self._control, self._gofer, self._link = launched
         self._owned = owned
         self._layout = Layout.of(hardware.size)
         self._booted = False
@@ -91,16 +54,16 @@ class GvisorMachine(Machine):
         self._checkpoint: int | None = None  # which `proceed` has yet to load
         self._saving: Generator[Extent, None, None] | None = None
 
-    async def boot(self, gofer: socket.socket) -> None:
+    async def boot(self) -> None:
         with self._until_running:
-            await self._furnish(gofer)
-            await self._ask(self._control.call, "containerManager.StartRoot", "guest")
+            await self._furnish()
+            await self._ask(self._control.call, "containerManager.StartRoot", NAME)
             self._until_running.callback(os.close, image := os.open(self._inside(ROOTFS), os.O_RDONLY))
-            where = {"ContainerID": "guest", "Destination": sentry.SECOND_ROOT, "FsType": "erofs"}
+            where = {"ContainerID": NAME, "Destination": sentry.SECOND_ROOT, "FsType": "erofs"}
             await self._ask(self._control.call, "containerManager.Mount", where, [image])
         self._booted = True
 
-    async def make_ready(self, gofer: socket.socket, state: State) -> None:
+    async def make_ready(self, state: State) -> None:
         """gVisor cannot load a checkpoint without running it, so that is left to `proceed`."""
         if state.devices != _DEVICES:
             raise MachineError("this snapshot is not gVisor's, or is from a later warmcell")
@@ -108,7 +71,7 @@ class GvisorMachine(Machine):
             self._checkpoint = await waiting.in_thread(
                 checkpoints.in_memory, state.pages, self._until_running
             )
-        template = await self._furnish(gofer)
+        template = await self._furnish()
         self._checkpoint = self._checkpoint or template
 
     async def open_link(self, patience: float = PATIENCE) -> Pipes:
@@ -156,14 +119,14 @@ class GvisorMachine(Machine):
         if self._saving:
             self._saving.close()
 
-    async def _furnish(self, gofer: socket.socket) -> int:
+    async def _furnish(self) -> int:
         """Give the Sentry its loopback and the memory file, which is returned."""
 
         def furnish() -> int:
             self._control.call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [_LOOPBACK]})
             memory = os.open(self._inside(MEMORY), os.O_RDONLY)
             self._until_running.callback(os.close, memory)
-            gvisor_gofer.offer(gofer, memory)
+            gvisor_gofer.offer(self._gofer, memory)
             return memory
 
         return await self._ask(furnish)
@@ -189,118 +152,26 @@ class Gvisor(Backend):
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
         for path in (hardware.memory, *hardware.disks):
             path.chmod(0o600)  # the guest keeps these modes, and anyone there can try a file through /proc
-        async with self._launched(hardware, initrd) as (machine, gofer):
-            await machine.boot(gofer)
+        async with self._launched(hardware, initrd) as machine:
+            await machine.boot()
             return machine
 
     async def restore(self, hardware: Hardware, state: State) -> Machine:
-        async with self._launched(hardware, None) as (machine, gofer):
-            await machine.make_ready(gofer, state)
+        async with self._launched(hardware, None) as machine:
+            await machine.make_ready(state)
             return machine
 
     @contextlib.asynccontextmanager
-    async def _launched(
-        self, hardware: Hardware, initrd: Path | None
-    ) -> AsyncIterator[tuple[GvisorMachine, socket.socket]]:
-        """A Sentry with no guest yet, which is killed if the block fails."""
-        folder, size = hardware.disks[0].parent, hardware.size
-        read_only = {ROOTFS: hardware.rootfs, **({INITRD: initrd} if initrd else {MEMORY: hardware.memory})}
-        writable = dict(zip(DISKS, hardware.disks, strict=True)) | (
-            {MEMORY: hardware.memory} if initrd else {}
-        )
-        # The jail's shell opens these, so that the Sentry holds what is read-only by a read-only mount.
-        opened = {path: number for number, path in enumerate([*read_only, *writable], start=3)}
-        redirections = " ".join(
-            f"{number}{'<>' if path in writable else '<'}{path}" for path, number in opened.items()
-        )
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            control = Control(folder, ours, theirs)
-            (from_host, to_guest), (from_guest, to_host) = jail.pipe(theirs, ours), jail.pipe(ours, theirs)
-            gofer, their_gofer = jail.socket_pair(ours, theirs)
-            inherited: list[int] = []
-
-            def given(descriptor: int) -> int:
-                inherited.append(fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _FIRST_FREE_DESCRIPTOR))
-                theirs.callback(os.close, inherited[-1])
-                return inherited[-1]
-
-            guests = {
-                sentry.FROM_HOST: given(from_host),
-                sentry.TO_HOST: given(to_host),
-                sentry.MEMORY: opened[MEMORY],
-                **{number: opened[path] for number, path in zip(sentry.DISKS, DISKS, strict=True)},
-                **({sentry.INITRD: opened[INITRD]} if initrd else {}),
-            }
-            command = [
-                *(
-                    "/usr/bin/busybox",
-                    "sh",
-                    "-c",
-                    f'unset PWD SHLVL PATH; exec "$@" {redirections} 8>&1 9>&0',
-                    "sh",
-                ),
-                *("/usr/bin/runsc", "--network=none", "--directfs=false", "--app-huge-pages=false"),
-                *("boot", "--bundle=/", "--product-name=warmcell"),
-                f"--spec-fd={given(checkpoints.in_memory([(0, _specification(size))], theirs))}",
-                f"--controller-fd={given(control.listener.fileno())}",
-                f"--start-sync-fd={given(theirs.enter_context(open(os.devnull, 'wb')).fileno())}",
-                f"--gofer-filestore-fds={given(theirs.enter_context(tempfile.TemporaryFile(dir=folder)).fileno())}",
-                *(
-                    f"--io-fds={opened[ROOTFS]}",
-                    f"--io-fds={given(their_gofer)}",
-                    "--gofer-mount-confs=erofs:none,none:anon,lisafs:none",
-                ),
-                *(f"--stdio-fds={number}" for number in (9, 8, 1)),
-                *(f"--pass-fd={host}:{guest}" for guest, host in guests.items()),
-                *(
-                    f"--cpu-num={size.cpus + (0 if initrd else 1)}",
-                    f"--total-memory={size.memory_mib * MIB}",
-                    "guest",
-                ),
-            ]
-            confinement = Confinement(
-                self.tools / "usr",
-                read_only | {path: Path(path) for path in _HOST_FACTS},
-                writable,
-                descriptors=inherited,
-                limits=dataclasses.replace(
-                    size.limits,
-                    processes=128 + 6 * sentry.MAX_PROCESSES,
-                ),
-                may_trace=True,
-            )
-            started = await Jail.start(command, confinement)
-            machine = GvisorMachine(started, hardware, control, Pipes(from_guest, to_guest), ours.pop_all())
+    async def _launched(self, hardware: Hardware, initrd: Path | None) -> AsyncIterator[GvisorMachine]:
+        """It is killed if the block fails."""
+        with contextlib.ExitStack() as ours:
+            launched = await launch(self.tools, hardware, initrd, ours)
+            machine = GvisorMachine(launched, hardware, ours.pop_all())
         try:
-            yield machine, gofer
+            yield machine
         except BaseException:
             await machine.kill()
             raise
-
-
-def _specification(size: Size) -> bytes:
-    """The guest, in the terms of OCI's runtime specification."""
-    process = {
-        "args": ["/usr/bin/python3", "-c", _INIT, str(Layout.of(size).heaps)],
-        "env": ["PYTHONPATH=/run/warmcell", "HOME=/"],
-        "cwd": "/",
-        "user": {"uid": 0, "gid": 0},
-        "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), _CAPABILITIES),
-    }
-    mounts = [
-        {"destination": "/run", "type": "tmpfs", "source": "/", "options": ["mode=755", "size=16m"]},
-        {"destination": sentry.SECOND_ROOT, "type": "tmpfs", "source": "/"},
-        {"destination": "/sys/fs/cgroup", "type": "cgroup", "source": "/"},
-        {"destination": sentry.VOLUME, "type": "bind", "source": "/", "options": [f"size={size.disk_mib}m"]},
-        {
-            "destination": sentry.MEMORY_TO_MAP,
-            "type": "bind",
-            "source": "/",
-            "options": gvisor_gofer.MOUNT_OPTIONS,
-        },
-    ]
-    root = {"path": "/", "readonly": True}
-    return json.dumps({"ociVersion": "1.0.0", "process": process, "root": root, "mounts": mounts}).encode()
 
 
 def _family(pid: int) -> Iterator[int]:

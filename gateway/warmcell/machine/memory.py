@@ -23,9 +23,13 @@ _ENTRY = 8
 _STRIDE = 61 * PAGE  # between samples
 
 
+def ptrace_scope() -> int:
+    path = Path("/proc/sys/kernel/yama/ptrace_scope")
+    return int(path.read_text()) if path.exists() else 0
+
+
 def check_access() -> None:
-    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
-    if scope.exists() and scope.read_text().strip() == "3":
+    if ptrace_scope() == 3:
         raise HostError(
             "this host forbids reading a child process's memory, which is how snapshots are taken; "
             "set kernel.yama.ptrace_scope to 2 or less, and reboot"

@@ -1,0 +1,61 @@
+"""What a kernel keeps in its files, and what it gives back of its memory."""
+
+from helpers import run, until, value
+from warmcell.kernel import idle
+from warmcell_guest.wire import MIB
+
+MAKE = """
+import mmap, os
+os.makedirs("d/empty")
+with open("d/data", "wb") as file:
+    file.write(os.urandom(3 << 20))
+    file.seek(9 << 20)
+    file.write(b"end")
+with open("d/data", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+    mapped[:5] = b"start"
+os.link("d/data", "same")
+os.symlink("d/data", "link")
+os.chmod("same", 0o750)
+os.utime("same", (1, 2))
+removed = open("removed", "w+")
+os.remove("removed")
+removed.write("still here"), removed.flush()
+"""
+LOOK = """
+import glob, hashlib, os
+def look(path):
+    found = os.lstat(path)
+    data = open(path, "rb").read() if os.path.isfile(path) else b""
+    return path, found.st_mode, found.st_uid, int(found.st_mtime), hashlib.md5(data).hexdigest()
+sorted(map(look, glob.glob("**", recursive=True))), os.path.samefile("same", "d/data")
+"""
+HOARD = "import os; kept = os.urandom(1 << 20); digest = hash(kept); hoard = bytearray(kept) * 150"
+
+
+async def test_files_of_every_kind_survive_a_suspend_and_a_restart_while_asleep(kernel):
+    await run(kernel, MAKE)
+    before = await value(kernel, LOOK)
+    await kernel.suspend()
+    assert await value(kernel, "removed.seek(0), removed.read()") == (0, "still here")
+    await kernel.suspend()
+    await kernel.restart()
+    assert (await value(kernel, LOOK), len(before[0])) == (before, 5)
+
+
+async def test_memory_that_was_freed_is_not_stored(kernel):
+    await kernel.suspend()
+    before = kernel.life.suspended_bytes
+    await run(kernel, HOARD + "\ndel hoard")
+    await kernel.suspend()
+    assert kernel.life.suspended_bytes < before + 20 * MIB
+
+
+async def test_memory_that_was_freed_goes_back_to_the_host(kernel, monkeypatch):
+    monkeypatch.setattr(idle, "PAUSE", 0.1)
+    await run(kernel, HOARD)
+    full = kernel.life.machine.usage().memory_bytes
+    await run(kernel, "del hoard")
+    await until(
+        lambda: (machine := kernel.life.machine) and 0 < machine.usage().memory_bytes < full - 120 * MIB
+    )
+    assert await value(kernel, "hash(bytes(bytearray(kept))) == digest")
