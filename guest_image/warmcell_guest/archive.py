@@ -28,6 +28,7 @@ _BLOCK = 4 * KIB
 _HEADER = struct.Struct(f"!{len(FORMAT)}sQQ32s")
 _MAP = CHUNK // _BLOCK // 8
 _ZEROS = bytes(CHUNK)
+_MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO, errno.ENAMETOOLONG)
 
 Span = tuple[int, int]  # an offset and a length. With no length, it stands for a chunk of zeros
 
@@ -76,15 +77,16 @@ class Archive:
             os.utime(root / name, ns=(entry.modified_ns,) * 2, follow_symlinks=False)
         return cls(disk, root, entries, (offset, length))
 
-    def update(self) -> None:
+    def update(self, *, trust_times: bool = True) -> None:
         found = dict(_walk(self._root))
-        if (versions := {name: _version(info) for name, info in found.items()}) == self._seen:
+        versions = {name: _version(info) for name, info in found.items()}
+        if trust_times and versions == self._seen:
             return
         space = _Space([self._index, *_spans(self._entries)])
         entries: dict[str, Entry] = {}
         first_names: dict[int, str] = {}
         for name, info in found.items():
-            old = self._entries.get(name)
+            old = self._content(name)
             first = first_names.get(info.st_ino, "") if stat.S_ISREG(info.st_mode) else ""
             entry = Entry(info.st_mode, info.st_size, info.st_mtime_ns, [], first)
             try:
@@ -92,24 +94,28 @@ class Archive:
                     with _gone_if_missing():
                         entry = entry._replace(target=os.readlink(self._root / name))
                 elif stat.S_ISREG(info.st_mode) and not first:
-                    unchanged = old and not old.target and versions[name] == self._seen.get(name)
+                    unchanged = trust_times and versions[name] == self._seen.get(name)
                     entry = old if old and unchanged else self._store(name, info, old, space)
             except _Gone:
                 del versions[name]
+                if old:  # which is better than nothing, until the next update finds what took its place
+                    entries[name] = old
                 continue
             entries[name] = entry
             first_names.setdefault(info.st_ino, name)
-        self._commit(entries, space)
+        if entries != self._entries:
+            self._commit(entries, space)
         self._seen = versions
+
+    def _content(self, name: str) -> Entry | None:
+        """What we hold under that name, if it is a file with chunks of its own."""
+        entry = self._entries.get(name)
+        return entry if entry and stat.S_ISREG(entry.mode) and not entry.target else None
 
     def _store(self, name: str, info: os.stat_result, old: Entry | None, space: "_Space") -> Entry:
         """Only chunks that differ are written, so adding to a large file costs a read and no more."""
         earlier, chunks, size = iter(old.chunks if old else []), [], 0
-        with _gone_if_missing():
-            file = os.open(self._root / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if os.fstat(file).st_ino != info.st_ino:  # a link may have taken a folder's place
-                raise _Gone
+        with _opened(self._root / name, info) as file:
             # gVisor cannot say where a file's holes are, and reading a terabyte of them would take minutes.
             end = min(info.st_size, (volume := os.statvfs(file)).f_blocks * volume.f_frsize)
             while size < end and (data := os.read(file, min(CHUNK, end - size))):
@@ -120,8 +126,6 @@ class Archive:
                     offset, length = self._write(chunk, space)
                 chunks.append((offset, length))
                 size += len(data)
-        finally:
-            os.close(file)
         return Entry(info.st_mode, info.st_size, info.st_mtime_ns, chunks)
 
     def _commit(self, entries: dict[str, Entry], space: "_Space") -> None:
@@ -167,18 +171,32 @@ def _gone_if_missing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise _Gone from error
+        if error.errno in _MISSING:
+            raise _Gone from error
+        raise
+
+
+@contextlib.contextmanager
+def _opened(path: Path, expected: os.stat_result) -> Iterator[int]:
+    with _gone_if_missing():
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        if not os.path.samestat(os.fstat(file), expected):  # a link may have taken a folder's place
+            raise _Gone
+        yield file
+    finally:
+        os.close(file)
 
 
 def _walk(root: Path) -> Iterator[tuple[str, os.stat_result]]:
-    folders = [""]
-    for folder in folders:
-        with contextlib.suppress(OSError), os.scandir(root / folder) as entries:
+    folders = [("", root.stat())]
+    for folder, info in folders:
+        with contextlib.suppress(_Gone), _opened(root / folder, info) as file, os.scandir(file) as entries:
             for entry in entries:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(FileNotFoundError):
                     yield folder + entry.name, (found := entry.stat(follow_symlinks=False))
                     if stat.S_ISDIR(found.st_mode):
-                        folders.append(f"{folder}{entry.name}/")
+                        folders.append((f"{folder}{entry.name}/", found))
 
 
 def _version(found: os.stat_result) -> tuple[int, ...]:

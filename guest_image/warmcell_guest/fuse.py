@@ -80,14 +80,14 @@ def opened(handle: int) -> bytes:
     return struct.pack("<Q8x", handle)
 
 
-def listing(entries: Iterable[tuple[bytes, bool]]) -> bytes:
-    """From each name, and whether it is a folder.
+def listing(entries: Iterable[tuple[bytes, int]]) -> bytes:
+    """From each name, and its kind as `stat.S_IFMT` has it.
 
     The host packs this, since under emulation the guest would take seconds over a large folder.
     """
     packed = bytearray()
-    for name, is_folder in entries:
-        padded, kind = name + bytes(-len(name) % 8), stat.S_IFDIR if is_folder else stat.S_IFREG
+    for name, kind in entries:
+        padded = name + bytes(-len(name) % 8)
         end = len(packed) + 24 + len(padded)
         packed += struct.pack("<QQII", 0xFFFFFFFF, end, len(name), kind >> 12) + padded
     return bytes(packed)

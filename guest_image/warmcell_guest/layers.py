@@ -13,13 +13,15 @@ from collections.abc import Iterator
 from warmcell_guest.wire import MIB
 
 _MARK = stat.S_IFCHR  # with the device number 0
+_COPY = "copy"
 
 
 class Layers:
-    """Paths are relative, with no `..`, and go through no link."""
+    """Paths are relative, with no `..`, and go through no link. The lower layer has no links."""
 
-    def __init__(self, upper: int, lower: int) -> None:
-        self.upper, self._lower = upper, lower
+    def __init__(self, upper: int, lower: int, scratch: int) -> None:
+        """Each is a folder's descriptor. `scratch` is on the upper layer's file system."""
+        self.upper, self._lower, self._scratch = upper, lower, scratch
 
     def find(self, path: str) -> tuple[int, os.stat_result]:
         """The layer that has it, and what is there."""
@@ -31,16 +33,10 @@ class Layers:
             raise _error(errno.ENOENT)
         return self.upper, found
 
-    def entries(self, folder: str) -> dict[str, bool]:
-        """Each name, and whether it is a folder."""
-        names = {entry.name: entry.is_dir() for entry in _scan(self._lower, folder)}
-        for entry in _scan(self.upper, folder):
-            names[entry.name] = entry.is_dir(follow_symlinks=False)
-            if not (entry.is_file() or names[entry.name]) and stat.S_ISCHR(
-                entry.stat(follow_symlinks=False).st_mode
-            ):
-                del names[entry.name]
-        return names
+    def entries(self, folder: str) -> dict[str, int]:
+        """Each name, and its kind as `stat.S_IFMT` has it."""
+        kinds = _scan(self._lower, folder) | _scan(self.upper, folder)
+        return {name: kind for name, kind in kinds.items() if kind != _MARK}
 
     def open(self, path: str, flags: int) -> int:
         if flags & (os.O_WRONLY | os.O_RDWR):
@@ -55,19 +51,24 @@ class Layers:
         if stat.S_ISDIR(found.st_mode):
             os.mkdir(path, 0o755, dir_fd=self.upper)
             return
+        # Made aside, or half of it could be taken for the user's edit, and be written back over the whole.
+        copy = os.open(_COPY, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=self._scratch)
         try:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=self.upper), "wb") as new:
+            with open(copy, "wb") as new:
                 if content:
                     with open(os.open(path, os.O_RDONLY, dir_fd=self._lower), "rb") as old:
                         shutil.copyfileobj(old, new, MIB)
-            os.utime(path, ns=(found.st_mtime_ns,) * 2, dir_fd=self.upper)
+            os.utime(_COPY, ns=(found.st_mtime_ns,) * 2, dir_fd=self._scratch)
+            os.rename(_COPY, path, src_dir_fd=self._scratch, dst_dir_fd=self.upper)
         except OSError:
-            os.unlink(path, dir_fd=self.upper)
+            os.unlink(_COPY, dir_fd=self._scratch)
             raise
 
     @contextlib.contextmanager
-    def making(self, path: str) -> Iterator[None]:
+    def making(self, path: str, *, replace: bool = False) -> Iterator[None]:
         """Around the making of `path` in the upper layer. A new folder shows nothing of an old one."""
+        if not replace and self._kind(path):
+            raise _error(errno.EEXIST)
         self.copy_up(_parent(path))
         was_hidden = self._unmark(path)
         try:
@@ -76,10 +77,8 @@ class Layers:
             if was_hidden:
                 self._mark(path)
             raise
-        if was_hidden and stat.S_ISDIR(self.find(path)[1].st_mode):
-            for entry in _scan(self._lower, path):
-                with contextlib.suppress(FileExistsError):
-                    self._mark(f"{path}/{entry.name}")
+        if was_hidden and self._kind(path) == stat.S_IFDIR:
+            self._hide_all_below(path)
 
     def remove(self, path: str) -> None:
         layer, found = self.find(path)
@@ -92,16 +91,22 @@ class Layers:
         self._hide_below(path)
 
     def rename(self, old: str, new: str) -> None:
-        if stat.S_ISDIR(self.find(old)[1].st_mode):
-            if self._is_below(old):
-                raise _error(errno.EXDEV)  # on which `mv` and `shutil.move` copy it instead
-            with contextlib.suppress(FileNotFoundError):
-                if stat.S_ISDIR(self.find(new)[1].st_mode):
-                    self.remove(new)
+        is_folder, replaced = stat.S_ISDIR(self.find(old)[1].st_mode), self._kind(new)
+        if replaced and is_folder != stat.S_ISDIR(replaced):
+            raise _error(errno.ENOTDIR if is_folder else errno.EISDIR)
+        if is_folder and self._is_below(old):
+            raise _error(errno.EXDEV)  # on which `mv` and `shutil.move` copy it instead
+        if is_folder and replaced:
+            self.remove(new)
         self.copy_up(old)
-        with self.making(new):
+        with self.making(new, replace=True):
             os.rename(old, new, src_dir_fd=self.upper, dst_dir_fd=self.upper)
         self._hide_below(old)
+
+    def _kind(self, path: str) -> int | None:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return stat.S_IFMT(self.find(path)[1].st_mode)
+        return None
 
     def _is_below(self, path: str) -> bool:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -112,6 +117,14 @@ class Layers:
         if self._is_below(path):
             self.copy_up(_parent(path))
             self._mark(path)
+
+    def _hide_all_below(self, folder: str) -> None:
+        above = _scan(self.upper, folder)
+        for name in _scan(self._lower, folder):
+            if name not in above:
+                self._mark(f"{folder}/{name}")
+            elif above[name] == stat.S_IFDIR:
+                self._hide_all_below(f"{folder}/{name}")
 
     def _mark(self, path: str) -> None:
         os.mknod(path, _MARK, dir_fd=self.upper)
@@ -128,16 +141,25 @@ def _parent(path: str) -> str:
     return os.path.dirname(path) or "."
 
 
-def _scan(layer: int, folder: str) -> Iterator[os.DirEntry[str]]:
+def _scan(layer: int, folder: str) -> dict[str, int]:
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY, dir_fd=layer)
     except (FileNotFoundError, NotADirectoryError):
-        return
+        return {}
     try:
         with os.scandir(descriptor) as entries:
-            yield from entries
+            return {entry.name: _kind_of(entry) for entry in entries}
     finally:
         os.close(descriptor)
+
+
+def _kind_of(entry: os.DirEntry[str]) -> int:
+    """Without a `stat` where that can be avoided, since one below is a question to the host."""
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    if entry.is_file(follow_symlinks=False):
+        return stat.S_IFREG
+    return stat.S_IFMT(entry.stat(follow_symlinks=False).st_mode)
 
 
 def _error(number: int) -> OSError:

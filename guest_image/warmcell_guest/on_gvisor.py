@@ -30,6 +30,7 @@ from warmcell_guest.sentry import (
     max_processes,
 )
 from warmcell_guest.share import Share
+from warmcell_guest.system import USER
 from warmcell_guest.union import Union
 from warmcell_guest.wire import MIB
 
@@ -37,7 +38,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FASTEST_GROWTH = 4000 * MIB  # of a process, in a second
 _SAVE_INTERVAL, _LONGEST_SAVE_INTERVAL = 2.0, 60.0
 _MERGED = MOUNTS / "merged"
-_FILES = Path(VOLUME, "files")
+_FILES, _COPIES = Path(VOLUME, "files"), Path(VOLUME, "copies")
 
 
 class GvisorGroup(Group):
@@ -79,14 +80,16 @@ class Gvisor(Platform):
             time.sleep(0.01)  # the host can mount it only once we are running
         for folder in IMPORTED_FROM:
             linux.mount(SECOND_ROOT + folder, folder, flags=linux.MS_BIND)
-        _FILES.mkdir()
+        os.chmod(VOLUME, 0o700)
+        for own in (_FILES, _COPIES):
+            own.mkdir()
+            os.chown(own, USER, USER)
         self._archive = Archive.new(DISKS[0], _FILES)
         self._saving = threading.Lock()
         self.group = GvisorGroup()
         self.share = Share(MOUNTS / "share", remember_for=0)  # nothing could make gVisor forget
-        layers = (
-            self.share.meanwhile(partial(os.open, path, os.O_PATH)) for path in (_FILES, self.share.path)
-        )
+        folders = (_FILES, self.share.path, _COPIES)
+        layers = (self.share.meanwhile(partial(os.open, path, os.O_PATH)) for path in folders)
         self._union = Union(Layers(*layers), _MERGED)
 
     def start(self) -> None:
@@ -107,9 +110,11 @@ class Gvisor(Platform):
 
     def sync(self) -> None:
         with self._saving:
-            self._archive.update()
+            self._archive.update(trust_times=False)  # gVisor does not note a write through `mmap`
 
-    keep_files = sync
+    def keep_files(self) -> None:
+        with self._saving:
+            self._archive.update()
 
     def settle(self) -> None:
         numbers = (self._heap_offset, os.getpid(), *self.group.members())
@@ -123,7 +128,7 @@ class Gvisor(Platform):
             time.sleep(pause)
             start = time.monotonic()
             with contextlib.suppress(OSError):  # the end of the cell will try again, and say so
-                self.sync()
+                self.keep_files()
             pause = min(max(_SAVE_INTERVAL, 50 * (time.monotonic() - start)), _LONGEST_SAVE_INTERVAL)
 
 

@@ -14,8 +14,9 @@ from warmcell_guest.layers import Layers
 from warmcell_guest.system import USER
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
-_CHANGE = struct.Struct("<I12xQ8xQQ8xII4xI")  # what changes; size; both times' seconds, and nanoseconds; mode
-_MODE, _SIZE, _ACCESSED, _MODIFIED, _NOW = 1, 1 << 3, 1 << 4, 1 << 5, 3 << 7
+_CHANGE = struct.Struct("<I4xQQ8xQQ8xII4xI")  # what changes; handle; size; two times' seconds, and ns; mode
+_MODE, _SIZE, _MODIFIED, _HANDLE, _NOW = 1, 1 << 3, 1 << 5, 1 << 6, 3 << 7
+_KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 class Union:
@@ -68,11 +69,13 @@ class Union:
         return fuse.described(fuse.attributes_of(node, USER, found), 0)
 
     def on_setattr(self, node: int, body: bytes) -> bytes:
-        changes, size, accessed, modified, accessed_ns, modified_ns, mode = _CHANGE.unpack_from(body)
+        changes, handle, size, accessed, modified, accessed_ns, modified_ns, mode = _CHANGE.unpack_from(body)
         if path := self._paths[node]:
             self._layers.copy_up(path, content=bool(size or not changes & _SIZE))
         upper, is_link = self._layers.upper, path and stat.S_ISLNK(self._layers.find(path)[1].st_mode)
-        if changes & _SIZE:
+        if changes & _SIZE and changes & _HANDLE and handle in self._open:
+            os.ftruncate(handle, size)
+        elif changes & _SIZE:
             with open(
                 self._layers.open(path, os.O_WRONLY) if path else os.dup(self._held(node)), "wb"
             ) as file:
@@ -178,6 +181,8 @@ class Union:
 
     def _entry(self, path: str) -> bytes:
         _, found = self._layers.find(path)
+        if stat.S_IFMT(found.st_mode) not in _KINDS:
+            raise OSError(errno.EOPNOTSUPP, "gVisor's FUSE has no pipes, sockets or devices")
         if path not in self._nodes:
             self._nodes[path] = self._number()
             self._paths[self._nodes[path]] = path

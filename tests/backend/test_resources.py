@@ -11,8 +11,6 @@ with open("d/data", "wb") as file:
     file.write(os.urandom(3 << 20))
     file.seek(9 << 20)
     file.write(b"end")
-with open("d/data", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-    mapped[:5] = b"start"
 os.link("d/data", "same")
 os.symlink("d/data", "link")
 os.chmod("same", 0o750)
@@ -21,6 +19,7 @@ removed = open("removed", "w+")
 os.remove("removed")
 removed.write("still here"), removed.flush()
 """
+MAP = 'with open("d/data", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped: mapped[:5] = b"start"'
 LOOK = """
 import glob, hashlib, os
 def look(path):
@@ -34,6 +33,8 @@ HOARD = "import os; kept = os.urandom(1 << 20); digest = hash(kept); hoard = byt
 
 async def test_files_of_every_kind_survive_a_suspend_and_a_restart_while_asleep(kernel):
     await run(kernel, MAKE)
+    await kernel.suspend()
+    await run(kernel, MAP)
     before = await value(kernel, LOOK)
     await kernel.suspend()
     assert await value(kernel, "removed.seek(0), removed.read()") == (0, "still here")

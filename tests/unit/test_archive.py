@@ -1,6 +1,7 @@
 """The copy of /workspace that a guest under gVisor keeps on its disk."""
 
 import contextlib
+import errno
 import itertools
 import os
 import shutil
@@ -95,6 +96,30 @@ def test_an_update_that_is_cut_short_leaves_the_one_before(first, second, allowe
             expected = describe(root)
         assert unpacked(disk) == expected
         kept.update()
+        assert unpacked(disk) == describe(root)
+
+
+def test_a_file_that_is_replaced_as_we_look_is_not_lost():
+    with empty() as (root, disk, kept):
+        (root / "a").write_bytes(b"old")
+        kept.update()
+        (root / "a").write_bytes(b"newer")
+        (root / "b").write_bytes(b"newest")
+        with mock.patch.object(archive, "_walk", return_value=list(archive._walk(root))):
+            (root / "b").replace(root / "a")
+            kept.update()
+        assert {name: found[-1] for name, found in unpacked(disk).items()} == {"a": b"old"}
+        kept.update()
+        assert unpacked(disk) == describe(root)
+
+
+def test_a_file_that_cannot_be_opened_is_an_error_and_not_a_removal():
+    with empty() as (root, disk, kept):
+        (root / "a").write_bytes(b"1")
+        kept.update()
+        refusal = OSError(errno.EMFILE, "Too many open files")
+        with mock.patch.object(os, "open", side_effect=refusal), pytest.raises(OSError, match="Too many"):
+            kept.update()
         assert unpacked(disk) == describe(root)
 
 

@@ -90,7 +90,7 @@ class Folder:
             raise FileNotFoundError
         return real, found
 
-    def _entries(self, folder: Path) -> Iterator[tuple[bytes, bool]]:
+    def _entries(self, folder: Path) -> Iterator[tuple[bytes, int]]:
         with os.scandir(folder) as entries:
             for entry in entries:
                 try:
@@ -101,6 +101,6 @@ class Folder:
                         or not entry.is_file(follow_symlinks=False)
                     ):
                         self._find(Path(entry.path), entry.name)
-                    yield entry.name.encode(), entry.is_dir()
+                    yield entry.name.encode(), stat.S_IFDIR if entry.is_dir() else stat.S_IFREG
                 except (OSError, ValueError, RuntimeError):
                     continue

@@ -1,9 +1,8 @@
 """The gVisor backend: a kernel in user space, the Sentry, in the place of a VMM and its Linux."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator
 from pathlib import Path
 from typing import TypeVar
 
@@ -174,9 +173,10 @@ class Gvisor(Backend):
             raise
 
 
-def _family(pid: int) -> Iterator[int]:
-    yield pid
-    with contextlib.suppress(OSError):
-        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-        for child in itertools.chain.from_iterable(map(str.split, lists)):
-            yield from _family(int(child))
+def _family(ancestor: int) -> list[int]:
+    family = [ancestor]
+    for pid in family:
+        with contextlib.suppress(OSError):
+            for path in Path(f"/proc/{pid}/task").glob("*/children"):
+                family += map(int, path.read_text().split())
+    return family

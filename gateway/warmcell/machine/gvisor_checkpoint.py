@@ -14,6 +14,7 @@ import fcntl
 import os
 import select
 import struct
+import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from warmcell.machine.sparse import MAX_EXTENT, Extent
 from warmcell_guest.wire import MIB
 
 _LENGTHS = struct.Struct("!QQ")
+_SLOWEST = 4 * MIB  # in a second
+_MAX_PART = 512 * MIB  # of the state, or the metadata, which we hold in memory
 _OPTIONS = {
     "metadata": {"compression": "none"},
     "have_pages_file": True,
@@ -58,18 +61,23 @@ def save(control: Control, layout: Layout) -> Generator[Extent, None, None]:
         control.conclude(call)
         for number, file in enumerate((state, metadata), start=1):
             os.lseek(file, 0, os.SEEK_SET)
-            yield from _extents(file, number * layout.span, layout.span)
+            yield from _extents(file, number * layout.span, _MAX_PART)
         yield 4 * layout.span, _LENGTHS.pack(os.fstat(state).st_size, os.fstat(metadata).st_size)
 
 
 def _extents(source: int, start: int, limit: int) -> Iterator[Extent]:
-    poller, length = select.poll(), 0
+    """A source earns time with what it gives, so that it cannot keep us waiting with a trickle."""
+    poller, length, waited = select.poll(), 0, 0.0
     poller.register(source, select.POLLIN)
-    while poller.poll(PATIENCE * 1000):
+    while (left := PATIENCE + length / _SLOWEST - waited) > 0:
+        began = time.monotonic()
+        if not poller.poll(min(left, PATIENCE) * 1000):
+            break
+        waited += time.monotonic() - began
         if not (data := os.read(source, MAX_EXTENT)):
             return
         if length + len(data) > limit:
-            raise OSError("it is larger than the guest's memory and disk")
+            raise OSError(f"a part of it is over {limit // MIB} MiB")
         yield start + length, data
         length += len(data)
     raise TimeoutError("it has stalled")
@@ -93,7 +101,7 @@ def load(control: Control, layout: Layout, checkpoint: int) -> None:
     )
     with contextlib.ExitStack() as stack:
         parts = [
-            in_memory([(0, os.pread(checkpoint, min(length, layout.span), number * layout.span))], stack)
+            in_memory([(0, os.pread(checkpoint, min(length, _MAX_PART), number * layout.span))], stack)
             for number, length in enumerate(lengths, start=1)
         ]
         control.call("containerManager.Restore", {"HavePagesFile": True}, [*parts, checkpoint])

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import socket
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -54,8 +55,11 @@ class Control:
 
     def conclude(self, connection: socket.socket) -> None:
         """An answer has no length and no terminator, so it has ended when it parses."""
-        received = b""
-        while len(received) < _MAX_ANSWER and (more := connection.recv(_MAX_ANSWER)):
+        received, deadline = b"", time.monotonic() + PATIENCE
+        while len(received) < _MAX_ANSWER and (left := deadline - time.monotonic()) > 0:
+            connection.settimeout(left)
+            if not (more := connection.recv(_MAX_ANSWER)):
+                break
             received += more
             with contextlib.suppress(msgspec.DecodeError):
                 if not (answer := msgspec.json.decode(received, type=_Answer)).success:
