@@ -6,6 +6,7 @@ file, and an Archive of it is kept on the disk; and the agent does what Linux's 
 
 import contextlib
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -48,6 +49,11 @@ class GvisorGroup(Group):
             max_processes(os.sysconf("SC_PHYS_PAGES") * _PAGE // MIB),
         )
         self._oom_kills = 0
+
+    def join(self) -> None:
+        """gVisor asks one of a task's cgroups, at random, whether it may fork. This limit always holds."""
+        super().join()
+        resource.setrlimit(resource.RLIMIT_NPROC, (self._max_processes,) * 2)
 
     def cpu_seconds(self) -> float:
         return int((groups.ROOT / "cpuacct/workload/cpuacct.usage").read_text()) / 1e9

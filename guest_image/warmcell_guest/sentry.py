@@ -12,5 +12,5 @@ VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
 
 
 def max_processes(memory_mib: int) -> int:
-    """With their threads. The least of them takes several MiB, and up to a dozen of the host's threads."""
-    return min(max(memory_mib // 16, 48), 512)
+    """With their threads. The least of them takes several MiB."""
+    return min(max(memory_mib // 16, 64), 512)

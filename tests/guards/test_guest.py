@@ -80,6 +80,23 @@ async def test_running_out_of_memory_names_the_setting_and_a_restart_keeps_the_f
     assert await value(kernel, "open('kept').read()") == "yes"
 
 
+async def test_the_limit_on_processes_holds_every_time(kernel):
+    code = """
+        import threading
+        def start():
+            try:
+                return not threading.Thread(target=done.wait).start()
+            except RuntimeError:
+                return False
+        done = threading.Event()
+        started = [start() for _ in range(540)]
+        done.set()
+        started.index(False), sum(started)
+    """
+    before_the_first_refusal, in_all = await value(kernel, code)
+    assert 30 < before_the_first_refusal == in_all < 512
+
+
 @pytest.mark.parametrize(
     "trouble",
     [

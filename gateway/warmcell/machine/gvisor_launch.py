@@ -100,7 +100,8 @@ async def launch(
         opening = [f"{_OPENED[path]}<{path}" for path in read_only]
         opening += [f"{_OPENED[path]}<>{path}" for path in writable]
         script = f'unset PATH PWD SHLVL; exec "$@" {" ".join(opening)} {_NOTHING}<&0 {_LOG}>&1'
-        processes = size.limits.processes + (16 + 2 * size.cpus) * sentry.max_processes(size.memory_mib)
+        # Each of the guest's processes has a few threads of its own on the host, and may block the Sentry's.
+        processes = size.limits.processes + (6 + size.cpus) * sentry.max_processes(size.memory_mib)
         started = await Jail.start(
             ["/usr/bin/busybox", "sh", "-c", script, "sh", *_command(size, descriptors, boot=bool(initrd))],
             Confinement(
