@@ -5,8 +5,6 @@ import contextlib
 import dataclasses
 import logging
 import signal
-import subprocess
-import sys
 import uuid
 from collections import deque
 from typing import Self
@@ -14,7 +12,7 @@ from typing import Self
 import websockets
 from websockets.asyncio.client import ClientConnection, connect
 
-from warmcell import framing, waiting
+from warmcell import framing, survivor, waiting
 from warmcell.client import Client, encode
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound, Unauthorized, Unavailable, WarmcellError
 from warmcell.jupyter import kernelspec, undertaker
@@ -48,14 +46,7 @@ class Remote(Upstream):
         self._inbox: deque[Message] = deque()
         self._routes: dict[str, Parts] = {}  # a WebSocket has none, so ZMQ's wait here for the replies
         self._voice = Voice({})
-        self._undertaker = subprocess.Popen(
-            [sys.executable, "-I", "-S", undertaker.__file__],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # a signal to our process group must not reach it
-        )
+        self._undertaker = survivor.start(undertaker.__file__)
         assert self._undertaker.stdin is not None
         self._undertaker.stdin.write(f"{client.url}/api/kernels/{self.id} {self._token}".encode())
         self._reader = waiting.spawn(self._stay_connected())

@@ -7,26 +7,18 @@ import functools
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from warmcell import survivor
 from warmcell.errors import HostError
 from warmcell.machine import janitor
 
 
 @functools.cache
 def _janitor() -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", janitor.__file__],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        start_new_session=True,  # a signal to our process group must not reach it
-    )
+    return survivor.start(janitor.__file__)
 
 
 def remove_after_exit(path: Path) -> None:
