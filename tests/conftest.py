@@ -1,12 +1,14 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 import os
 
 import hypothesis
 import pytest
 
 from helpers import vmms, wait_for
+from warmcell.fleet import pool
 from warmcell.fleet.fleet import fleet_in
 from warmcell.image.prepare import prepare
 from warmcell.kernel.kernel import Kernel
@@ -75,8 +77,9 @@ async def kernel(start):
 
 
 @pytest.fixture
-def open_fleet(template, settings, tmp_path):
-    """Each fleet finds the kernels of the one before."""
+def open_fleet(template, settings, tmp_path, monkeypatch):
+    """Each fleet finds the kernels of the one before. Its spares do not leave the pool to warm up."""
+    monkeypatch.setattr(pool, "_LULL", math.inf)
     return lambda **changes: fleet_in(tmp_path / "state", dataclasses.replace(settings, **changes))
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import Peer, create, run, until, value, vmms
 from warmcell.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound, Unavailable
-from warmcell.fleet import checkpoints, room
+from warmcell.fleet import checkpoints, pool, room
 from warmcell.fleet.view import kernel_model
 from warmcell.image import template as templates
 from warmcell.kernel.lifecycle import State
@@ -85,6 +85,17 @@ async def test_spares_give_way_and_a_dead_one_is_not_handed_out(open_fleet):
         assert (states(member, child), len(fleet.pool), len(vmms())) == (["running"] * 2, 0, 2)
 
 
+async def test_a_spare_warms_up_and_the_user_sees_nothing_of_it(open_fleet, monkeypatch):
+    monkeypatch.setattr(pool, "_LULL", 0)
+    look = """
+        import matplotlib.pyplot, warmcell_guest.hooks
+        "axes" in warmcell_guest.hooks._namespace, "axes" in globals(), matplotlib.pyplot.get_fignums()
+    """
+    async with open_fleet(pool=1) as fleet:
+        await until(lambda: fleet.pool.warm)
+        assert await value((await create(fleet)).kernel, look) == (True, False, [])
+
+
 async def test_an_owners_kernel_quota_is_exact_under_concurrency(open_fleet):
     async with open_fleet(owner_max_kernels=2) as fleet:
         first = await create(fleet)
@@ -153,7 +164,9 @@ async def test_a_kernel_that_cannot_resume_on_this_processor_is_kept_and_can_res
     monkeypatch.setattr(templates, "recall", elsewhere)
     async with open_fleet() as fleet:
         [member] = fleet.members.values()
+        asleep_since = member.record.asleep_since
         with pytest.raises(IntegrityError, match="restart the kernel, which keeps its files"):
             await member.kernel.resume()
+        assert member.record.asleep_since == asleep_since
         await member.kernel.restart()
         assert await value(member.kernel, "import os\nos.listdir()") == ["kept"]

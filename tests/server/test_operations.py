@@ -19,7 +19,7 @@ from helpers import ROOT, wait_for, warmcell
 def test_metrics_logs_and_the_audit_log(template, tmp_path):
     with Gateway(tmp_path, "--pool", 1) as gateway:
         ada, bob = gateway.owner("ada"), gateway.owner("bob")
-        wait_for(lambda: gateway.metric("warmcell_pool_spares"))
+        wait_for(lambda: gateway.metric("warmcell_pool_warm_spares"))
         kernel = ada.create(env={"KERNEL_KEY": "secret-value"})
         ada.execute(kernel, "raise Exception('secret-code')")
         ada.http.post(f"{kernel}/suspend")
