@@ -22,7 +22,7 @@ def freeze() -> None:
 
 
 def _make_immortal() -> None:
-    """All that exists now, but for objects that do something as they go, such as closing a file."""
+    """All that exists now, but for objects whose going matters."""
     memory = memoryview((ctypes.c_char * (1 << 47)).from_address(0)).cast("B").cast("I")
     mortal_types: dict[type, bool] = {}
     found = gc.get_objects()
@@ -33,7 +33,7 @@ def _make_immortal() -> None:
             if memory[at := id(one) >> 2] >> 31:
                 continue
             if (kind := type(one)) not in mortal_types:
-                mortal_types[kind] = any("__del__" in vars(base) for base in kind.__mro__)
+                mortal_types[kind] = any(map(_must_be_able_to_go, kind.__mro__))
             if not mortal_types[kind]:
                 memory[at] = _IMMORTAL
                 fresh.append(one)
@@ -43,6 +43,11 @@ def _make_immortal() -> None:
                 found += (one.co_consts, one.co_names, one.co_name, one.co_qualname, one.co_filename)
             elif type(one) is dict:
                 found += one
+
+
+def _must_be_able_to_go(kind: type) -> bool:
+    """It may close a file as it does. Or it is a generator, which a build would find once replaced."""
+    return "__del__" in vars(kind) or str(kind.__module__).startswith(("random", "numpy.random"))
 
 
 def _fill_gaps() -> None:

@@ -71,9 +71,10 @@ class Pool:
     def _cold(self) -> Member | None:
         return next((one for one in self._spares if one not in self._warm and not one.kernel.stopped), None)
 
-    def _may_work(self, after: float) -> bool:
+    def _may_work(self, *, after: float, share: float = 1) -> bool:
+        """Whether the last claim is that long ago, and kernels use less than that share of the processors."""
         at_work = sum(member.kernel.in_use for member in self._room.occupants)
-        return at_work < _processors() and time.monotonic() - self._claimed_at > after
+        return at_work < share * _processors() and time.monotonic() - self._claimed_at > after
 
     async def _fill(self) -> None:
         while True:
@@ -81,7 +82,9 @@ class Pool:
             try:
                 if self._wanted() and self._may_work(after=_HEAD_START if _processors() <= 2 else 0):
                     await self._add()
-                elif not self._wanted() and (spare := self._cold()) and self._may_work(after=_LULL):
+                elif (
+                    not self._wanted() and (spare := self._cold()) and self._may_work(after=_LULL, share=0.5)
+                ):
                     await self._warm_up(spare)
                 else:
                     await asyncio.sleep(0.05)
