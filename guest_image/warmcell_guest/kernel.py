@@ -24,6 +24,9 @@ class App(IPKernelApp):
         self.iopub_thread.start()
         self.iopub_socket = self.iopub_thread.background_socket
 
+    def init_heartbeat(self) -> None:
+        """The host answers heartbeats, so three threads are saved."""
+
     def init_kernel(self) -> None:
         super().init_kernel()
         subshells = self.kernel.shell_channel_thread.manager

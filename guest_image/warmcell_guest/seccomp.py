@@ -31,7 +31,7 @@ _AF_VSOCK = 40
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _X86_64, _X32_BIT = 0xC000003E, 0x40000000
 
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_LOAD, _IF_EQUAL, _IF_OVER, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x25, 0x45, 0x06
 _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16  # offsets in struct seccomp_data
 _ALLOW, _ERRNO = 0x7FFF0000, 0x00050000
 INSTRUCTION = struct.Struct("=HBBI")
@@ -66,6 +66,9 @@ def program(*, pretend_chown: bool = False, allow_ptrace: bool = False) -> bytes
             _op(_LOAD, _NUMBER),
             _op(_IF_ANY_BIT, _X32_BIT, skip_if_false=1),
             _op(_RETURN, _ERRNO | errno.ENOSYS),
+            # Only for speed: gVisor runs the filter on 2,000 numbers for each thread that it restores.
+            _op(_IF_OVER, max(_CLONE3, *FORBIDDEN.values(), *_CHOWN.values()), skip_if_false=1),
+            _op(_RETURN, _ALLOW),
             _answer(
                 (number for name, number in FORBIDDEN.items() if not (allow_ptrace and name == "ptrace")),
                 REFUSED,

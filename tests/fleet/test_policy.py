@@ -88,12 +88,13 @@ async def test_spares_give_way_and_a_dead_one_is_not_handed_out(open_fleet):
 async def test_a_spare_warms_up_and_the_user_sees_nothing_of_it(open_fleet, monkeypatch):
     monkeypatch.setattr(pool, "_LULL", 0)
     look = """
-        import matplotlib.pyplot, warmcell_guest.hooks
-        "axes" in warmcell_guest.hooks._namespace, "axes" in globals(), matplotlib.pyplot.get_fignums()
+        import matplotlib.pyplot as plt, warmcell_guest.hooks
+        name = 'totals'
+        [name in names for names in (warmcell_guest.hooks._namespace, globals())], plt.get_fignums()
     """
     async with open_fleet(pool=1) as fleet:
         await until(lambda: fleet.pool.warm)
-        assert await value((await create(fleet)).kernel, look) == (True, False, [])
+        assert await value((await create(fleet)).kernel, look) == ([True, False], [])
 
 
 async def test_an_owners_kernel_quota_is_exact_under_concurrency(open_fleet):

@@ -107,7 +107,7 @@ class GvisorMachine(Machine):
 
     def _save(self) -> Generator[Extent, None, None]:
         try:
-            yield from checkpoints.save(self._control, self._layout)
+            yield from checkpoints.save(self._control, self._layout, for_template=self._booted)
         except OSError as error:
             raise MachineError(f"gVisor could not take a snapshot: {error}") from error
         if self._booted:

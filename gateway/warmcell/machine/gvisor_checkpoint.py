@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         return 3 * self.span
 
 
-def save(control: Control, layout: Layout) -> Generator[Extent, None, None]:
+def save(control: Control, layout: Layout, *, for_template: bool) -> Generator[Extent, None, None]:
     """The pages come through a pipe, so that they are never whole in memory, nor on a disk in the clear."""
     with contextlib.ExitStack() as ours:
         state, metadata = in_memory([], ours), in_memory([], ours)
@@ -59,10 +59,26 @@ def save(control: Control, layout: Layout) -> Generator[Extent, None, None]:
             ours.enter_context(call)
         yield from _extents(pages, 0, layout.span)
         control.conclude(call)
+        if for_template:
+            state = in_memory([(0, _in_one_chunk(os.pread(state, os.fstat(state).st_size, 0)))], ours)
         for number, file in enumerate((state, metadata), start=1):
             os.lseek(file, 0, os.SEEK_SET)
             yield from _extents(file, number * layout.span, _MAX_PART)
         yield 4 * layout.span, _LENGTHS.pack(os.fstat(state).st_size, os.fstat(metadata).st_size)
+
+
+def _in_one_chunk(state: bytes) -> bytes:
+    """gVisor makes a chunk of nearly every byte, each with its length, which slows a restore by a seventh.
+
+    Before the chunks come 8 bytes of magic, metadata with its length in 8 more, and a digest of 32.
+    """
+    start = at = 16 + int.from_bytes(state[8:16]) + 32
+    content = bytearray()
+    while at < len(state):
+        end = at + 4 + int.from_bytes(state[at : at + 4])
+        content += state[at + 4 : end]
+        at = end
+    return state[:start] + len(content).to_bytes(4) + content
 
 
 def _extents(source: int, start: int, limit: int) -> Iterator[Extent]:
