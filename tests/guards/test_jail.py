@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 
@@ -69,6 +71,18 @@ async def test_the_processor_is_capped():
     finally:
         await spinner.kill()
     assert not folder.exists()
+
+
+@needs_cgroups
+@pytest.mark.parametrize(("cap_mib", "clears"), [(1100, True), (1000, False)])
+async def test_a_guest_clears_its_memory_only_where_our_own_cap_has_room(cap_mib, clears):
+    program = "from warmcell.machine.base import Size; input(); print(Size(512, 1, 16).kernel_arguments)"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=PIPE, stdout=PIPE, text=True) as process:
+        container = cgroup.Cgroup(process.pid)
+        container.impose(Limits(1, cap_mib * MIB, 16))
+        printed, _ = process.communicate("\n")
+    container.remove()
+    assert ("panic=-1" in printed, "init_on_free=1" in printed) == (True, clears)
 
 
 def test_the_inspection_finds_every_fault_in_a_process_with_no_jail(tmp_path):

@@ -10,7 +10,7 @@ from typing import Self
 
 from warmcell import text
 from warmcell.errors import MachineError, WarmcellError
-from warmcell.machine import kvm, sparse
+from warmcell.machine import cgroup, kvm, sparse
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import Jail, refusal
 from warmcell.machine.link import Connection
@@ -44,13 +44,8 @@ class Size:
     @property
     def kernel_arguments(self) -> list[str]:
         """A guest that clears what it frees lets us see what is free. It clears all of it as it boots."""
-        is_small = 2 * self.memory_mib * MIB < os.sysconf("SC_PHYS_PAGES") * sparse.PAGE
+        is_small = 2 * self.memory_mib * MIB < cgroup.our_memory_bytes()
         return [*_KERNEL_ARGUMENTS, *(["init_on_free=1"] if is_small else [])]
-
-    @property
-    def limits(self) -> Limits:
-        """For the VMM, which needs a little more of everything than its guest has."""
-        return Limits(self.cpus + 0.5, self.memory_mib * MIB + _VMM_OVERHEAD, processes=128 + self.cpus)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +66,15 @@ class Hardware:
         for disk in hardware.disks:
             sparse.create(disk, size.disk_mib * MIB)
         return hardware
+
+    @property
+    def limits(self) -> Limits:
+        """For the VMM, which needs a little more of everything than its guest has.
+
+        On a tmpfs, the file's page behind each of the guest's is charged to it too, and cannot be dropped.
+        """
+        memory_bytes = self.size.memory_mib * MIB * (2 if sparse.is_in_memory(self.memory) else 1)
+        return Limits(self.size.cpus + 0.5, memory_bytes + _VMM_OVERHEAD, processes=128 + self.size.cpus)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ They are always made beneath our own cgroup, so limits that were put on warmcell
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import secrets
 from pathlib import Path
@@ -82,6 +83,16 @@ def parents() -> dict[str, Path]:
                     _enable(own / name, controllers)
                 found |= dict.fromkeys(controllers, own / name)
     return found
+
+
+def our_memory_bytes() -> int:
+    """The host's memory, or less if our cgroup is capped, as a container's often is."""
+    caps = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for own, _ in _hierarchies():
+        for folder, name in itertools.product((own, *own.parents), ("memory.max", "memory.limit_in_bytes")):
+            with contextlib.suppress(OSError, ValueError):  # there is no such file, or it says "max"
+                caps.append(int((folder / name).read_text()))
+    return min(caps)
 
 
 def _hierarchies() -> list[tuple[Path, list[str]]]:

@@ -193,7 +193,7 @@ class Firecracker(Backend):
                 writable,
                 devices=[kvm.DEVICE],
                 tmpfs={RUN: MAX_DEVICE_STATE},
-                limits=hardware.size.limits,
+                limits=hardware.limits,
             ),
         )
         machine = FirecrackerMachine(jail, hardware, booted=bool(boot))

@@ -101,7 +101,7 @@ async def launch(
         opening += [f"{_OPENED[path]}<>{path}" for path in writable]
         script = f'unset PATH PWD SHLVL; exec "$@" {" ".join(opening)} {_NOTHING}<&0 {_LOG}>&1'
         # Each of the guest's processes has a few threads of its own on the host, and may block the Sentry's.
-        processes = size.limits.processes + (6 + size.cpus) * sentry.max_processes(size.memory_mib)
+        processes = hardware.limits.processes + (6 + size.cpus) * sentry.max_processes(size.memory_mib)
         started = await Jail.start(
             ["/usr/bin/busybox", "sh", "-c", script, "sh", *_command(size, descriptors, boot=bool(initrd))],
             Confinement(
@@ -109,7 +109,7 @@ async def launch(
                 read_only | _HOST_FACTS,
                 writable,
                 descriptors=list(descriptors.values()),
-                limits=dataclasses.replace(size.limits, processes=processes),
+                limits=dataclasses.replace(hardware.limits, processes=processes),
                 may_trace=True,
             ),
         )

@@ -3,7 +3,6 @@
 This is what lets a suspend store only the pages that changed, and a resumed VM share the rest.
 """
 
-import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -97,12 +96,7 @@ class MappedMemory:
 
 def _is_clear(data: bytes, at: int, file: BinaryIO, offset: int) -> bool:
     """Whether a page is zeros, both in `data` and in the file, where `data` belongs at `offset`."""
-    if not data.startswith(ZERO_PAGE, at):
-        return False
-    try:
-        return os.lseek(file.fileno(), offset + at, os.SEEK_DATA) != offset + at
-    except OSError as error:
-        return error.errno == errno.ENXIO  # there is no more data
+    return data.startswith(ZERO_PAGE, at) and os.pread(file.fileno(), PAGE, offset + at) == ZERO_PAGE
 
 
 def _require(condition: bool) -> None:

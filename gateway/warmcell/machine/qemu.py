@@ -186,7 +186,7 @@ class Qemu(Backend):
                     writable=dict(zip(DISKS, hardware.disks, strict=True)),
                     descriptors=descriptors,
                     devices=[kvm.DEVICE] if self.accelerator == "kvm" else [],
-                    limits=hardware.size.limits,
+                    limits=hardware.limits,
                 ),
             )
             machine = QemuMachine(jail, hardware, serial, vhost, save, ours.pop_all())

@@ -34,6 +34,14 @@ def copy(source: Path, target: Path) -> None:
     create(target, source.stat().st_size, read(source))
 
 
+def is_in_memory(path: Path) -> bool:
+    """Whether it is on a tmpfs, the only kind of file system whose files have seals."""
+    with path.open("rb") as file, contextlib.suppress(OSError):
+        fcntl.fcntl(file, fcntl.F_GET_SEALS)
+        return True
+    return False
+
+
 def stored_bytes(folder: Path, *, deep: bool = True) -> int:
     """What the files beneath `folder` take on disk. They may come and go meanwhile."""
     total = 0
