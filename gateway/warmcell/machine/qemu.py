@@ -36,6 +36,9 @@ logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 _SAVE_SET, _LOAD_SET = 1, 2
 
+# KVM does not tell a second interrupt controller that an interrupt is over. A restored guest can then
+# find one of its lines stuck, and that device silent for good.
+_MACHINE = "microvm,ioapic2=off,memory-backend=ram,suppress-vmdesc=on"
 _PROCESSORS = {
     "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
     # Told that string instructions are fast, a guest clears and copies memory one emulated byte at a time.
@@ -205,7 +208,7 @@ class Qemu(Backend):
             "/usr/bin/qemu-system-x86_64",
             *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
             *("-sandbox", _SANDBOX),
-            *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on", "-bios", "qboot.rom"),
+            *("-machine", _MACHINE, "-bios", "qboot.rom"),
             *_PROCESSORS[self.accelerator],
             *("-smp", str(hardware.size.cpus), "-m", memory),
             *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={MEMORY},readonly=on,rom=off"),
