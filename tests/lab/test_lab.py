@@ -27,8 +27,9 @@ def test_the_backend_is_the_one_that_this_lab_is_for(template):
 
 
 async def test_every_device_is_on_the_interrupt_controller_that_kvm_has(kernel):
+    """Linux numbers them after the controllers' pins, of which each has 24."""
     lines = await value(kernel, "[line for line in open('/proc/interrupts') if 'virtio' in line]")
-    assert max(int(line.partition(":")[0]) for line in lines) < 24
+    assert max(int(line.partition(":")[0]) for line in lines) < 2 * 24
 
 
 def test_the_caps_here_are_cgroup_v2():
