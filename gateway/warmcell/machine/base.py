@@ -31,7 +31,7 @@ _KERNEL_ARGUMENTS = (
     "audit=0 psi=0 lsm=yama preempt=none",  # work on every system call, for what the guest does not use
 )
 
-_MACHINE_VERSION = "2"  # of the devices and paths that the backends give a guest
+_MACHINE_VERSION = "3"  # of the devices and paths that the backends give a guest
 _VMM_OVERHEAD = 512 * MIB  # its own heap, translated code, and the disks' page cache
 
 

@@ -37,8 +37,9 @@ logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 _SAVE_SET, _LOAD_SET = 1, 2
 
 # KVM does not tell a second interrupt controller that an interrupt is over. A restored guest can then
-# find one of its lines stuck, and that device silent for good.
-_MACHINE = "microvm,ioapic2=off,memory-backend=ram,suppress-vmdesc=on"
+# find one of its lines stuck, and that device silent for good. The interval timer, which Linux does not
+# use, would wake an idle QEMU 36 times a second.
+_MACHINE = "microvm,ioapic2=off,pit=off,memory-backend=ram,suppress-vmdesc=on"
 _PROCESSORS = {
     "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
     # Told that string instructions are fast, a guest clears and copies memory one emulated byte at a time.
