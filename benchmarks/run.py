@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,4 +72,5 @@ def main() -> bool:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     sys.exit(0 if main() else 1)

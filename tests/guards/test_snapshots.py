@@ -1,6 +1,8 @@
 """A suspended kernel's memory is secret, and runs only as it was written."""
 
+import ctypes
 import dataclasses
+import mmap
 import os
 import shutil
 
@@ -34,6 +36,17 @@ def test_it_is_small_private_and_reads_back(written):
     assert (state.devices, list(state.pages)) == (b"devices", PAGES)
     assert (written.path.stat().st_size < 2000, written.path.stat().st_mode & 0o777) == (True, 0o600)
     assert zstandard.FRAME_HEADER not in written.path.read_bytes()
+
+
+def test_a_large_one_reads_back_and_does_not_fill_the_page_cache(written):
+    large = dataclasses.replace(written, path=written.home / "large")
+    pages = [(n << 20, os.urandom(1 << 20)) for n in range(80)]
+    size = large.write(State(b"devices", pages))
+    cached = ctypes.create_string_buffer(size // sparse.PAGE + 1)
+    with large.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
+        assert ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(mapped)), size, cached) == 0
+    assert sum(cached.raw) < len(cached) / 2 or sparse.is_in_memory(large.path)
+    assert list(large.read().pages) == pages
 
 
 @given(st.data(), st.sampled_from(["change", "cut", "insert"]))

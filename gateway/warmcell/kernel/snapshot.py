@@ -24,12 +24,14 @@ from warmcell.errors import IntegrityError
 from warmcell.image import hostkey
 from warmcell.machine.base import MAX_DEVICE_STATE, State
 from warmcell.machine.sparse import MAX_EXTENT, Extent
+from warmcell_guest.wire import MIB
 
 FORMAT = b"warmcell snapshot 1\n"
 
 _LENGTH = struct.Struct("!I")
 _EXTENT = struct.Struct("!QI")
 _MAX_RECORD = 2 * MAX_DEVICE_STATE
+_MOST_CACHED = 64 * MIB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,12 +49,15 @@ class Snapshot:
         cipher, compressor = self._cipher(), zstandard.ZstdCompressor(level=1)
         try:
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(FORMAT + self.salt)
+                cached = file.write(FORMAT + self.salt)
                 for number, record in enumerate(
                     itertools.chain([state.devices], _batches(state.pages), [b""])
                 ):
                     sealed = cipher.encrypt(number.to_bytes(12), compressor.compress(record), FORMAT)
-                    file.write(_LENGTH.pack(len(sealed)) + sealed)
+                    cached += file.write(_LENGTH.pack(len(sealed)) + sealed)
+                    if cached > _MOST_CACHED:
+                        _uncache(file)
+                        cached = 0
                 return file.tell()
         except BaseException:
             self.path.unlink(missing_ok=True)
@@ -99,6 +104,12 @@ class Snapshot:
             f"the snapshot of kernel {self.kernel_id} is refused: {cause}. "
             "Put the original back, or restart the kernel, which keeps its files"
         )
+
+
+def _uncache(file: BinaryIO) -> None:
+    """The page cache would otherwise take as much memory as the suspend is to free."""
+    os.fdatasync(file.fileno())
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _batches(pages: Iterable[Extent]) -> Iterator[bytes]:
