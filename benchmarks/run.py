@@ -11,6 +11,7 @@ from pathlib import Path
 import asleep
 import loads
 import report
+import steps
 from races import Races
 from report import Row
 from warmcell.errors import WarmcellError
@@ -24,7 +25,7 @@ BACKENDS = {
     "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
     "gvisor": {"backend": "gvisor"},
 }
-PARTS = ("gateway", "local", "boot", "loads", "asleep")
+PARTS = ("gateway", "local", "boot", "steps", "loads", "asleep")
 
 
 def measure(template: Template, settings: dict[str, str], parts: list[str], rounds: int) -> Iterator[Row]:
@@ -36,6 +37,7 @@ def measure(template: Template, settings: dict[str, str], parts: list[str], roun
         "gateway": races.through_gateways(),
         "local": races.locally(),
         "boot": races.against_a_cold_boot(rounds=2),
+        "steps": steps.measure(template, rounds),
         "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
         "asleep": asleep.measure(flags),
     }
