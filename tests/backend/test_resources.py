@@ -1,8 +1,13 @@
-"""What a kernel keeps in its files, and what it gives back of its memory."""
+"""What a kernel keeps in its files, and what it gives back of its memory and of the processor."""
 
-from helpers import run, until, value
+import contextlib
+from pathlib import Path
+
+import psutil
+
+from helpers import Peer, run, until, value
 from warmcell.kernel import idle
-from warmcell_guest.wire import MIB
+from warmcell_guest.wire import MIB, Lane
 
 MAKE = """
 import mmap, os
@@ -60,3 +65,25 @@ async def test_memory_that_was_freed_goes_back_to_the_host(kernel, monkeypatch):
         lambda: (machine := kernel.life.machine) and 0 < machine.usage().memory_bytes < full - 120 * MIB
     )
     assert await value(kernel, "hash(bytes(bytearray(kept))) == digest")
+
+
+def late_threads(kernel):
+    """For each thread of its VMM, whether the host may put off its timers by over a millisecond."""
+    found = set()
+    for thread in psutil.Process(kernel.life.machine.jail.pid).threads():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            found.add(int(Path(f"/proc/{thread.id}/timerslack_ns").read_text()) > 1e6)
+    return found
+
+
+async def test_only_gvisor_dozes_and_only_between_cells(template, start, kernel):
+    dozing = {template.backend.name == "gvisor"}
+    await until(lambda: late_threads(kernel) == dozing)
+    peer = Peer(kernel)
+    await peer.execute("input()", allow_stdin=True)
+    await peer.next("input_request")
+    other = await start()
+    await until(lambda: late_threads(other) == dozing)
+    assert late_threads(kernel) == {False}  # though it has been silent for longer than the other
+    await peer.send("input_reply", {"value": ""}, Lane.STDIN)
+    await until(lambda: late_threads(kernel) == dozing)

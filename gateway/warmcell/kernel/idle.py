@@ -1,4 +1,4 @@
-"""Decides when a running kernel has been idle for long enough to suspend."""
+"""Decides when a running kernel has been idle for long enough to doze, or to suspend."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from warmcell.kernel.life import Life
 
 BUSY_SHARE = 0.05  # of one processor; an idle ipykernel uses far less
 PAUSE = 5.0  # seconds between cells that are long enough for housekeeping
+DOZE_AFTER = 0.5
 _MAX_INTERVAL = 10.0
 
 Meter = Callable[[], Awaitable[float]]  # reads the guest's CPU seconds
@@ -33,6 +34,20 @@ async def wait_until_idle(life: Life, meter: Meter, period: float) -> None:
             life.activity.touch()
         elif is_idle(life, period):
             return
+
+
+async def doze_when_quiet(life: Life) -> None:
+    """From when no request is under way and the Link has been silent for a moment, to its next use."""
+
+    def is_used() -> bool:
+        return life.link.traffic != before
+
+    while not life.over:
+        before = life.link.traffic
+        await asyncio.sleep(DOZE_AFTER)
+        if life.machine and not life.activity.occupied and not is_used():
+            with life.machine.dozing():
+                await life.link.changes.until(lambda: is_used() or life.over)
 
 
 async def wait_for_a_pause(life: Life) -> None:

@@ -364,6 +364,7 @@ class Kernel:
         if self.state is State.RUNNING and not self.retired:
             self._watchers.append(waiting.spawn(self._watch_for_death(self.life)))
             self._watchers.append(waiting.spawn(self._shed_when_quiet(self.life)))
+            self._watchers.append(waiting.spawn(idle.doze_when_quiet(self.life)))
             if self.idle_suspend:
                 self._watchers.append(waiting.spawn(self._suspend_when_idle(self.life)))
 

@@ -133,6 +133,10 @@ class Machine(abc.ABC):
         """About how much of its memory a machine restored from its snapshot would not have. Blocking."""
         return 0
 
+    def dozing(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this, the guest's timers may be a little late, if that spares the host's processor."""
+        return contextlib.nullcontext()
+
     async def failure(self, cause: Exception) -> WarmcellError:
         """Kill a VMM that can no longer be talked to, and say what happened."""
         await self.kill()

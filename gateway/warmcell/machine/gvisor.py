@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ from warmcell_guest import sentry
 T = TypeVar("T")
 
 _DEVICES = b"warmcell gvisor 1\n"  # all that matters is in the pages
+_USUAL_SLACK_NS, _DOZING_SLACK_NS = 50_000, 25_000_000
 _LOOPBACK = {
     "Name": "lo",
     "Addresses": [{"Address": "127.0.0.1", "PrefixLen": 8}, {"Address": "::1", "PrefixLen": 128}],
@@ -104,6 +105,25 @@ class GvisorMachine(Machine):
                 held = sum(file.stat().st_blocks for file in files if "memfd:runsc-" in os.readlink(file))
                 return Usage(seconds, super().usage().memory_bytes + held * 512)
         return Usage()
+
+    @contextlib.contextmanager
+    def dozing(self) -> Iterator[None]:
+        """The Sentry wakes every millisecond to tune its fast path, and has no setting to stop that."""
+        self._set_timer_slack(_DOZING_SLACK_NS)
+        try:
+            yield
+        finally:
+            self._set_timer_slack(_USUAL_SLACK_NS)
+
+    def _set_timer_slack(self, nanoseconds: int) -> None:
+        """A thread that starts meanwhile inherits the old value, so we look until there is no new one."""
+        done: set[str] = set()
+        with contextlib.suppress(OSError):
+            while not self.jail.ended and (threads := set(os.listdir(f"/proc/{self.jail.pid}/task")) - done):
+                for thread in threads:
+                    with contextlib.suppress(OSError):
+                        Path(f"/proc/{thread}/timerslack_ns").write_text(str(nanoseconds))
+                done |= threads
 
     def _save(self) -> Generator[Extent, None, None]:
         try:

@@ -68,6 +68,12 @@ class Link(asyncio.Protocol):
         self._answers: dict[int, tuple[_Answer, Parts] | None] = {}
         self._stall_timer: asyncio.TimerHandle | None = None
         self._frames_at_timer = 0
+        self._messages_sent = 0
+
+    @property
+    def traffic(self) -> int:
+        """A count that grows whenever either side says something."""
+        return self._messages_sent + self._endpoint.frames_received
 
     async def dial(self, connection: Connection, patience: float | None = None) -> None:
         """Take over `connection` and greet the agent."""
@@ -100,6 +106,7 @@ class Link(asyncio.Protocol):
 
     def send(self, lane: Lane, parts: Parts) -> None:
         self._endpoint.send(lane, parts)
+        self._messages_sent += 1
         self._flush()
 
     async def receive(self, lane: Lane) -> Parts:
