@@ -116,14 +116,15 @@ class GvisorMachine(Machine):
             self._set_timer_slack(_USUAL_SLACK_NS)
 
     def _set_timer_slack(self, nanoseconds: int) -> None:
-        """A thread that starts meanwhile inherits the old value, so we look until there is no new one."""
+        if self.jail.ended:
+            return
         done: set[str] = set()
-        with contextlib.suppress(OSError):
-            while not self.jail.ended and (threads := set(os.listdir(f"/proc/{self.jail.pid}/task")) - done):
-                for thread in threads:
+        for _ in range(3):  # a thread that starts meanwhile has the old value
+            with contextlib.suppress(OSError):
+                for thread in set(os.listdir(f"/proc/{self.jail.pid}/task")) - done:
+                    done.add(thread)
                     with contextlib.suppress(OSError):
                         Path(f"/proc/{thread}/timerslack_ns").write_text(str(nanoseconds))
-                done |= threads
 
     def _save(self) -> Generator[Extent, None, None]:
         try:
