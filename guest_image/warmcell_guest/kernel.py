@@ -10,7 +10,7 @@ import zmq
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
-from warmcell_guest import as_data, express, freezing, hooks, installer, output
+from warmcell_guest import as_data, express, freezing, hooks, installer, nudging, output
 from warmcell_guest import services as services  # so that clones find it imported
 from warmcell_guest.wire import Lane
 
@@ -79,6 +79,7 @@ def main(connection_file: str, hook: int, *outlets: int) -> None:
     assert app.shell is not None
     as_data.install(app.shell)
     installer.install_magic(app.shell)
+    nudging.accept()
     hooks.serve(socket.socket(fileno=hook), app.session)
     _with_a_large_stack(app.start)
     # These close the user's files. Taking every module apart afterwards would only cost seconds.

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from warmcell_guest import express, linux
+from warmcell_guest import express, linux, nudging
 from warmcell_guest.groups import Group
 from warmcell_guest.system import HOME, USER
 from warmcell_guest.wire import Lane
@@ -55,6 +55,7 @@ class Workload:
         for end in inherited:
             end.close()
         self._hook.settimeout(_HOOK_PATIENCE)
+        self._nudger = nudging.Nudger(self.pid)
 
     def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
         """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
@@ -67,8 +68,10 @@ class Workload:
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
-        if number == signal.SIGINT and self.group.is_nearly_full():
-            self.group.kill(but=[self.pid])  # a fork bomb would leave ipykernel no time to act on its own
+        if number == signal.SIGINT:
+            if self.group.is_nearly_full():
+                self.group.kill(but=[self.pid])  # a fork bomb would leave ipykernel no time to act on its own
+            self._nudger.begin()
 
     def wait(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

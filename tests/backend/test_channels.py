@@ -69,6 +69,20 @@ async def test_interrupt_stops_the_cell_and_keeps_the_state(kernel):
     assert await value(kernel, "kept") == 1
 
 
+async def test_an_interrupt_that_does_not_wake_a_sleeping_cell_still_stops_it(kernel):
+    """Another thread takes the signal, which leaves things as when it comes just before the sleep."""
+    peer = Peer(kernel)
+    request = await peer.execute(
+        "import signal, threading, time\n"
+        "threading.Timer(3, print).start()\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])\n"
+        "time.sleep(1000)"
+    )
+    await peer.next("stream")
+    await kernel.signal()
+    assert reply(await peer.answers(request))["ename"] == "KeyboardInterrupt"
+
+
 async def test_output_that_bypasses_python_arrives_with_its_own_cell(kernel):
     await run(kernel, "import os")
     for number in range(10):
