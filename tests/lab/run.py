@@ -31,6 +31,11 @@ SETUPS = {
     "vsock": ("qemu kvm vsock", {"WARMCELL_BACKEND": "qemu", "WARMCELL_TRANSPORT": "vsock"}),
     "firecracker": ("firecracker kvm vsock", {"WARMCELL_FIRECRACKER": "/workspace/firecracker"}),
 }
+# A guest inside an emulated host can take minutes to boot, which anywhere else means that KVM is broken.
+BUILD = (
+    "import runpy; from warmcell.image import backends; backends.BOOT_PATIENCE = 600; "
+    "runpy.run_module('warmcell', run_name='__main__')"
+)
 SUITE = ["tests/backend", "tests/lab"]
 DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "kvm_amd", "vhost_vsock")
 TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
@@ -61,7 +66,7 @@ def job(setup, pytest_arguments):
     return f"""
         export {" ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())}
         cd /workspace
-        (python3 -m warmcell image build && python3 -m {shlex.join(pytest)}) 2>&1 | cat
+        (python3 -c {shlex.quote(BUILD)} image build && python3 -m {shlex.join(pytest)}) 2>&1 | cat
         echo "lab status ${{PIPESTATUS[0]}}"
         sleep infinity
     """
