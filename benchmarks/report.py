@@ -78,13 +78,15 @@ def draw(results: dict[str, list[Row]], path: Path) -> None:
     panels = figure.subplots(1, len(results), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (backend, all_rows) in zip(panels, results.items(), strict=True):
         rows = [row for row in reversed(all_rows) if row.sides]
-        colours = ["#2a78b5" if row.met else "#d1603d" for row in rows]
+        colours = [("#2a78b5" if row.met else "#d1603d") if row.target else "#a0a0a0" for row in rows]
         bars = axes.barh([row.name for row in rows], [row.value - 1 for row in rows], 0.6, 1, color=colours)
         axes.bar_label(bars, [f"{row.value:.2g}" for row in rows], padding=3, fontsize=9)
         marked = [(row.target, at) for at, row in enumerate(rows) if row.target]
         axes.vlines([x for x, _ in marked], *([at + by for _, at in marked] for by in (0.3, 0.5)), color="k")
         axes.axvline(1, color="grey", linewidth=0.8)
-        axes.set(title=backend, xscale="log", xlabel="A tick marks the target; orange misses it")
+        axes.set(
+            title=backend, xscale="log", xlabel="A tick marks the target. Orange misses it; grey has none"
+        )
         axes.xaxis.set_major_formatter("{x:g}")
         axes.use_sticky_edges = False
         axes.margins(x=0.15)
