@@ -17,6 +17,17 @@ WarmcellError
 └── KernelDead        the kernel has ended
 """
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
+# What the host can run short of for a while, and what the operator can do about it.
+_SHORTAGES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "free some space on the host, or delete a kernel"),
+    **dict.fromkeys((errno.EMFILE, errno.ENFILE), "try again, or raise the limit on open files"),
+    **dict.fromkeys((errno.ENOMEM, errno.EAGAIN, errno.ENOBUFS), "the host is overloaded, so try again"),
+}
+
 
 class WarmcellError(Exception):
     status = 500  # what a gateway answers
@@ -88,6 +99,23 @@ class GuestError(WarmcellError):
 
 class KernelDead(WarmcellError):
     status = 409
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the host has run out of disk, descriptors, memory or processes."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
+
+
+@contextlib.contextmanager
+def on_host(action: str, outcome: str = "") -> Iterator[None]:
+    """Turn an OSError into a HostError that says what could not be done, why, and how things stand."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot {action} ({error.strerror or str(error) or 'it timed out'})"
+        raise HostError(
+            "; ".join(filter(None, [cause, outcome, _SHORTAGES.get(error.errno or 0)]))
+        ) from error
 
 
 def for_status(status: int, message: str) -> WarmcellError:

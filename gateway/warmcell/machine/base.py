@@ -4,12 +4,12 @@ import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
 from warmcell import text
-from warmcell.errors import MachineError, WarmcellError
+from warmcell.errors import MachineError, is_shortage
 from warmcell.machine import cgroup, kvm, sparse
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import Jail, refusal
@@ -109,6 +109,9 @@ class Machine(abc.ABC):
     def __init__(self, jail: Jail, hardware: Hardware) -> None:
         self.jail = jail
         self.hardware = hardware
+        # Why the host cannot write the guest's disks just now. The guest is paused until it can.
+        self.disk_error: str | None = None
+        self.on_disk_error: Callable[[], None] = lambda: None  # called when that is set, and when it clears
 
     @abc.abstractmethod
     async def open_link(self, patience: float = PATIENCE) -> Connection:
@@ -137,8 +140,13 @@ class Machine(abc.ABC):
         """Inside this, the guest's timers may be a little late, if that spares the host's processor."""
         return contextlib.nullcontext()
 
-    async def failure(self, cause: Exception) -> WarmcellError:
-        """Kill a VMM that can no longer be talked to, and say what happened."""
+    async def failure(self, cause: Exception) -> Exception:
+        """Kill a VMM that can no longer be talked to, and say what happened.
+
+        A shortage on our side is no fault of the VMM's. It lives, and the request can be made again.
+        """
+        if is_shortage(cause):
+            return cause
         await self.kill()
         if self.jail.log.startswith("bwrap:"):
             return refusal(self.jail.last_words())

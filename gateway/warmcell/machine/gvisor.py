@@ -49,7 +49,7 @@ class GvisorMachine(Machine):
         _, self._control, self._gofer, self._link = launched
         self._owned = owned
         self._layout = Layout.of(hardware.size)
-        self._booted = False
+        self._booted = self._paused = False
         self._until_running = owned.enter_context(contextlib.ExitStack())
         self._checkpoint: int | None = None  # which `proceed` has yet to load
         self._saving: Generator[Extent, None, None] | None = None
@@ -75,10 +75,16 @@ class GvisorMachine(Machine):
         self._checkpoint = self._checkpoint or template
 
     async def open_link(self, patience: float = PATIENCE) -> Pipes:
-        return Pipes(*map(os.dup, self._link))
+        with contextlib.ExitStack() as unless_both:
+            reader = os.dup(self._link.reader)
+            unless_both.callback(os.close, reader)
+            writer = os.dup(self._link.writer)
+            unless_both.pop_all()
+        return Pipes(reader, writer)
 
     async def snapshot(self) -> State:
         await self._ask(self._control.call, "containerManager.Pause")
+        self._paused = True
         self._saving = self._save()
         return State(_DEVICES, self._saving)
 
@@ -87,9 +93,10 @@ class GvisorMachine(Machine):
             with self._until_running:
                 checkpoint, self._checkpoint = self._checkpoint, None
                 await self._ask(checkpoints.load, self._control, self._layout, checkpoint)
-        else:
+        elif self._paused:  # a snapshot may have failed before that
             self._stop_saving()
             await self._ask(self._control.call, "containerManager.Resume")
+            self._paused = False
 
     async def kill(self) -> None:
         with self._owned:

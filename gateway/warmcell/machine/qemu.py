@@ -5,12 +5,13 @@ import contextlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from qemu.qmp import QMPClient, QMPError
 
-from warmcell import waiting
+from warmcell import text, waiting
 from warmcell.errors import MachineError
 from warmcell.machine import kvm
 from warmcell.machine.base import (
@@ -35,6 +36,7 @@ from warmcell_guest.wire import MIB
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
 _SAVE_SET, _LOAD_SET = 1, 2
+_DISK_RETRY = 0.5  # seconds between tries of a write that the host's disk has refused
 
 # KVM does not tell a second interrupt controller that an interrupt is over. A restored guest can then
 # find one of its lines stuck, and that device silent for good. The interval timer, which Linux does not
@@ -67,17 +69,23 @@ class QemuMachine(Machine):
         self._saved_devices = saved_devices
         self._monitor = QMPClient()
         self._owned = owned
-        self._running = asyncio.Event()
+        self._changes = waiting.Changes()
+        self._loaded = self._running = False
+        self._may_run = False  # from `proceed` to the next `snapshot`
 
     async def connect(self, monitor: socket.socket) -> None:
         async with self._talking():
             await self._monitor.connect(monitor)
-        for follower in (self._follow_events(), self._follow_process()):
+        for follower in (self._follow_events(), self._follow_process(), self._retry_disk()):
             self._owned.callback(waiting.spawn(follower).cancel)
 
     async def command(self, name: str, arguments: Mapping[str, object] | None = None) -> None:
         async with self._talking():
             await self._monitor.execute(name, arguments)
+
+    async def load_devices(self) -> None:
+        await self.command("migrate-incoming", {"uri": f"file:/dev/fdset/{_LOAD_SET}"})
+        await self._until(lambda: self._loaded)
 
     async def open_link(self, patience: float = PATIENCE) -> socket.socket:
         return (
@@ -85,6 +93,7 @@ class QemuMachine(Machine):
         )
 
     async def snapshot(self) -> State:
+        self._may_run = False
         await self.command("stop")
         os.lseek(self._saved_devices, 0, os.SEEK_SET)
         # Despite its name this needs no Xen: it is a migration without the memory.
@@ -98,12 +107,9 @@ class QemuMachine(Machine):
         return self.memory.freed_bytes()
 
     async def proceed(self) -> None:
-        self._running.clear()
-        await self.command("cont")  # while device state is loading, this only asks to run afterwards
-        async with self._talking():
-            await self._running.wait()
-            if self.jail.ended:
-                raise EOFError("it exited")
+        self._running, self._may_run = False, True
+        await self.command("cont")
+        await self._until(lambda: self._running)
 
     async def kill(self) -> None:
         await waiting.uninterrupted(self._kill())
@@ -115,12 +121,47 @@ class QemuMachine(Machine):
 
     async def _follow_events(self) -> None:
         async for event in self._monitor.events:
-            if event["event"] == "RESUME":
-                self._running.set()
+            self._on_event(dict(event))
+            self._changes.notify()
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        match event:
+            case {"event": "RESUME"}:
+                self._running = True
+            case {"event": "MIGRATION", "data": {"status": "completed"}}:
+                self._loaded = True
+            case {"event": "BLOCK_IO_ERROR", "data": {"reason": str(reason)}} if not self.disk_error:
+                self.disk_error = text.one_line(reason) or "an I/O error"
+                self.on_disk_error()
 
     async def _follow_process(self) -> None:
         await self.jail.wait()
-        self._running.set()
+        self._changes.notify()
+
+    async def _retry_disk(self) -> None:
+        """QEMU pauses the guest at a write that fails, and makes that write again when told to go on.
+
+        So the guest's file system never sees the error, which would leave it read-only for good.
+        """
+        with contextlib.suppress(MachineError):
+            while True:
+                await self._changes.until(lambda: self.disk_error and self._may_run)
+                await self.command("cont")
+                await asyncio.sleep(_DISK_RETRY)
+                if await self._is_running():
+                    self.disk_error = None
+                    self.on_disk_error()
+
+    async def _is_running(self) -> bool:
+        async with self._talking():
+            status = await self._monitor.execute("query-status")
+        return isinstance(status, dict) and status.get("running") is True
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        async with self._talking():
+            await self._changes.until(lambda: condition() or self.jail.ended)
+            if self.jail.ended:
+                raise EOFError("it exited")
 
     @contextlib.asynccontextmanager
     async def _talking(self) -> AsyncIterator[None]:
@@ -158,7 +199,7 @@ class Qemu(Backend):
             # Memory goes first: a virtio device reads its rings as it is loaded.
             if state.pages:
                 await waiting.in_thread(machine.memory.write, state.pages)
-            await machine.command("migrate-incoming", {"uri": f"file:/dev/fdset/{_LOAD_SET}"})
+            await machine.load_devices()
             return machine
 
     @contextlib.asynccontextmanager
@@ -204,7 +245,7 @@ class Qemu(Backend):
     def _command(self, hardware: Hardware, monitor: int, serial: int, save: int, load: int) -> list[str]:
         memory = f"{hardware.size.memory_mib}M"
         drive = "if=none,format=raw,file.locking=off"
-        disk = f"{drive},cache=writeback,discard=unmap,werror=report"
+        disk = f"{drive},cache=writeback,discard=unmap,werror=stop"
         return [
             "/usr/bin/qemu-system-x86_64",
             *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
@@ -222,7 +263,7 @@ class Qemu(Backend):
             *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "monitor,mode=control"),
             *("-add-fd", f"fd={save},set={_SAVE_SET}", "-add-fd", f"fd={load},set={_LOAD_SET}"),
-            *("-global", "migration.send-configuration=off"),
+            *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
         ]
 
 
