@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 Errand = Callable[[], object]
 
-_lock = threading.Lock()
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process: a fork does not inherit the thread
+_locks: dict[int, threading.Lock] = {}  # by process: a fork may inherit a lock that is held
+_loops: dict[int, asyncio.AbstractEventLoop] = {}  # and does not inherit the thread
 _caller: contextvars.ContextVar[Callable[[Errand], Awaitable[object]]] = contextvars.ContextVar("caller")
 
 
@@ -72,8 +72,9 @@ def _submit(
 
 
 def _loop() -> asyncio.AbstractEventLoop:
-    with _lock:
-        if (pid := os.getpid()) not in _loops:
+    pid = os.getpid()
+    with _locks.setdefault(pid, threading.Lock()):
+        if pid not in _loops:
             _loops[pid] = asyncio.new_event_loop()
             threading.Thread(target=_loops[pid].run_forever, name="warmcell", daemon=True).start()
         return _loops[pid]

@@ -3,10 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from warmcell.errors import WarmcellError
+
 T = TypeVar("T")
+
+RETRY_DELAY, MAX_RETRY_DELAY = 0.5, 10.0
 
 log = logging.getLogger(__name__)
 _running: set[asyncio.Task[Any]] = set()
@@ -49,6 +53,27 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     _running.add(task)
     task.add_done_callback(finished)
     return task
+
+
+def repeat(step: Callable[[], Awaitable[object]], what: str) -> asyncio.Task[None]:
+    """Start a task that takes `step` again and again until it is cancelled, whatever the step raises.
+
+    A failure is logged as "could not `what`", and the next try comes after a delay that grows.
+    """
+
+    async def loop() -> None:
+        delay = RETRY_DELAY
+        while True:
+            try:
+                await step()
+                delay = RETRY_DELAY
+            except Exception as error:
+                is_bug = not isinstance(error, WarmcellError | OSError)
+                log.warning("could not %s: %s", what, error, exc_info=is_bug)
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, MAX_RETRY_DELAY)
+
+    return spawn(loop())
 
 
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:

@@ -196,6 +196,10 @@ class Endpoint:
     def has_room(self, lane: Lane) -> bool:
         return self._outbound[lane].frames < WINDOW
 
+    def unsent(self, lane: Lane) -> list[Parts]:
+        """The lane's messages that have not been sent whole."""
+        return [unpack(message) for message in self._outbound[lane].messages]
+
     def has_message(self, lane: Lane) -> bool:
         return bool(self._inbound[lane].messages)
 

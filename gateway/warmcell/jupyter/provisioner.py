@@ -1,7 +1,6 @@
 """The `warmcell` kernel provisioner, for jupyter_client's KernelManager, blocking or async."""
 
 import contextlib
-import functools
 import signal
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from jupyter_client.localinterfaces import localhost
 from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
-from warmcell import background
+from warmcell import background, process
 from warmcell.errors import WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
 from warmcell.jupyter.served import Served
@@ -126,7 +125,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return manager.get_connection_info()
 
 
-@functools.cache
+@process.cache
 def _socket_folder() -> Path:
     """Private, and with a short path: a socket's may have only 107 bytes."""
     from warmcell.machine import scratch

@@ -5,12 +5,12 @@ They are always made beneath our own cgroup, so limits that were put on warmcell
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import secrets
 from pathlib import Path
 
+from warmcell import process
 from warmcell.machine import scratch
 
 CONTROLLERS = ("cpu", "memory", "pids")
@@ -67,7 +67,7 @@ class Cgroup:
                 folder.rmdir()
 
 
-@functools.cache
+@process.cache
 def parents() -> dict[str, Path]:
     """For each controller that we can use, this process's folder for jails."""
     name = f"warmcell-{os.getpid()}-{secrets.token_hex(3)}"

@@ -7,7 +7,6 @@ filter and only the environment and files that it is given. It dies with the thr
 import asyncio
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 import shutil
@@ -20,8 +19,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from warmcell import text, waiting
-from warmcell.errors import BuildError, HostError
+from warmcell import process, text, waiting
+from warmcell.errors import BuildError, HostError, is_shortage, on_host
 from warmcell.machine import cgroup, scratch
 from warmcell.machine.cgroup import Cgroup, Limits
 from warmcell_guest import seccomp
@@ -61,6 +60,11 @@ class Jail:
 
     @classmethod
     async def start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
+        with on_host("start a jail"):
+            return await cls._start(argv, confinement)
+
+    @classmethod
+    async def _start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
         cgroup.parents()  # now: it rearranges our cgroup only while that holds just us and our children
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
@@ -133,6 +137,8 @@ class Jail:
                 await waiting.in_thread(_assign_user, self.pid, confinement)
         except OSError as error:
             await self.kill()
+            if is_shortage(error):
+                raise
             raise refusal(self.last_words() or str(error)) from error
         if confinement.limits:
             self._cgroup = Cgroup(self.pid)
@@ -140,6 +146,8 @@ class Jail:
                 await waiting.in_thread(self._cgroup.impose, confinement.limits)
             except OSError as error:
                 await self.kill()
+                if is_shortage(error):
+                    raise
                 if self.log:  # bubblewrap has given up, and so there was no process to cap
                     raise refusal(self.last_words()) from error
                 raise HostError(f"cannot cap a VM ({error}); {cgroup.FIX}") from error
@@ -147,12 +155,10 @@ class Jail:
     async def _attend(self) -> int:
         assert self._launcher.stdout is not None
         with self._launcher.stdout as output:
-            handle = os.pidfd_open(self._launcher.pid)
             reader = asyncio.create_task(self._keep_log(output.fileno()))
             try:
-                await waiting.readable(handle)
+                await self._wait_for_launcher()
             finally:
-                os.close(handle)
                 reader.cancel()
                 await asyncio.wait([reader])
             os.set_blocking(output.fileno(), False)
@@ -163,6 +169,18 @@ class Jail:
         if self._cgroup:
             self._cgroup.remove()
         return self._launcher.wait()
+
+    async def _wait_for_launcher(self) -> None:
+        try:
+            handle = os.pidfd_open(self._launcher.pid)
+        except OSError:  # descriptors are short, or it has been reaped
+            while self._launcher.poll() is None:
+                await asyncio.sleep(0.05)
+            return
+        try:
+            await waiting.readable(handle)
+        finally:
+            os.close(handle)
 
     async def _keep_log(self, output: int) -> None:
         while True:
@@ -279,7 +297,7 @@ def _arguments(confinement: Confinement) -> list[str]:
     return [*arguments, "--", "/usr/bin/env", "--unset=PWD"]
 
 
-@functools.cache
+@process.cache
 def _open_to_all(device: str) -> Path:
     """As root: a twin of a device, for jails' users, who are in no group. Its folder keeps others out."""
     try:

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import fcntl
-import functools
 import os
 import shutil
 import subprocess
@@ -11,12 +10,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from warmcell import survivor
-from warmcell.errors import HostError
+from warmcell import process, survivor
+from warmcell.errors import HostError, is_shortage, on_host
 from warmcell.machine import janitor
 
 
-@functools.cache
+@process.cache
 def _janitor() -> subprocess.Popen[bytes]:
     return survivor.start(janitor.__file__)
 
@@ -35,13 +34,16 @@ def remove_after_exit(path: Path) -> None:
 
 
 def private_folder(path: Path, setting: str = "home") -> Path:
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise HostError(
-            f"cannot make {path}: {error.strerror}; set `{setting}` to a folder of yours"
-        ) from error
+    with on_host(f"make {path}"):
+        try:
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            raise HostError(
+                f"cannot make {path}: {error.strerror}; set `{setting}` to a folder of yours"
+            ) from error
     return path
 
 
@@ -55,7 +57,7 @@ def locked(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
         os.close(descriptor)
 
 
-@functools.cache
+@process.cache
 def _own_folder(home: Path) -> Path:
     """This process's folder in `home/run`. It is locked while we live; unlocked ones are swept."""
     run = private_folder(home / "run")
