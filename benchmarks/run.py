@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import itertools
+import random
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 import asleep
 import loads
 import report
+import soak
 import steps
 from races import Races
 from report import Row
@@ -25,33 +27,38 @@ BACKENDS = {
     "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
     "gvisor": {"backend": "gvisor"},
 }
-PARTS = ("gateway", "local", "boot", "steps", "loads", "asleep")
+DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads")
+PARTS = (*DEFAULT_PARTS, "asleep", "soak")
 
 
-def measure(template: Template, settings: dict[str, str], parts: list[str], rounds: int) -> Iterator[Row]:
-    races, flags = (
-        Races(template, settings, rounds),
-        [f"--{name}={value}" for name, value in settings.items()],
-    )
+def measure(template: Template, backend: str, options: argparse.Namespace) -> Iterator[Row]:
+    settings = BACKENDS[backend]
+    races = Races(template, settings, options.rounds)
+    flags = [f"--{name}={value}" for name, value in settings.items()]
     every = {
         "gateway": races.through_gateways(),
         "local": races.locally(),
         "boot": races.against_a_cold_boot(rounds=2),
-        "steps": steps.measure(template, rounds),
+        "steps": steps.measure(template, options.rounds),
         "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
         "asleep": asleep.measure(flags),
+        "soak": soak.measure(flags, options.kills, options.seed, options.out / f"soak-{backend}.log"),
     }
-    return itertools.chain.from_iterable(every[part] for part in parts)
+    return itertools.chain.from_iterable(every[part] for part in options.part)
 
 
 def main() -> bool:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument(
-        "--part", nargs="+", choices=PARTS, default=PARTS[:-1], help="all but asleep, by default"
+        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="all but asleep and soak, by default"
     )
     parser.add_argument("--rounds", type=int, choices=range(1, 1001), default=20, metavar="N")
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="for the JSON and chart")
+    parser.add_argument("--kills", type=int, default=50, metavar="N", help="of the soak, on each backend")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="for the soak's choices")
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmarks/results"), help="for JSON, chart and logs"
+    )
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     print(f"{report.hardware()}; {options.rounds} rounds")
@@ -63,7 +70,7 @@ def main() -> bool:
             print(f"\n{name} is left out: {error}")
             continue
         print(f"\n{f'{name} {template.backend.version}':52} {'figure':>7}  target       median and p95")
-        for row in measure(template, BACKENDS[name], options.part, options.rounds):
+        for row in measure(template, name, options):
             print(row, flush=True)
             results.setdefault(name, []).append(row)
             report.write_json(results, options.out / "results.json")
