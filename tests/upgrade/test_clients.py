@@ -60,4 +60,5 @@ def test_every_public_name_of_a_release_is_still_there(release, gateways):
         "metric warmcell_kernels gauge",
         "tool run_python code",
     }
-    assert sorted(then - now) == []
+    gone = sorted(then - now)
+    assert not gone, "\n".join(["these are gone:", *gone])
