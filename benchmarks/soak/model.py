@@ -40,7 +40,7 @@ class Kernel:
     possible: set[State]
     checkpoints: dict[str, set[State]] = dataclasses.field(default_factory=dict)
     acknowledged_checkpoints: set[str] = dataclasses.field(default_factory=set)
-    suspended: bool = False  # the gateway said so, and it has not been used since
+    suspended: bool = False  # the gateway said so, with no `memory_lost`, and it has not been used since
     running: bool = False  # as far as we know. It steers the traffic, and nothing is checked by it
     may_lose_memory: bool = False  # a gateway was killed while it may have been running
     may_be_deleted: bool = False
@@ -76,9 +76,10 @@ class Kernel:
         """Take in what a new gateway says of this kernel. Returns the promises that it breaks."""
         faults = []
         if memory_lost:
-            if not self.may_lose_memory and all(state.variable is not None for state in self.possible):
+            had_memory = all(state.variable is not None for state in self.possible)
+            if self.suspended or (had_memory and not self.may_lose_memory):
                 faults.append("its memory was lost, though it was suspended")
-            self.possible = {state.without_memory() for state in self.possible}
+            self.possible, self.suspended = {state.without_memory() for state in self.possible}, False
         if missing := self.acknowledged_checkpoints - checkpoints:
             faults.append(f"acknowledged checkpoints are gone: {sorted(missing)}")
         if unknown := checkpoints - set(self.checkpoints):

@@ -81,8 +81,7 @@ class Operations:
             await self._request(kernel, "DELETE", f"/files/uploads/{name}")
 
     async def suspend(self, kernel: Kernel) -> None:
-        await self._request(kernel, "POST", "/suspend")
-        kernel.suspended = True
+        kernel.suspended = _is_suspended(await self._request(kernel, "POST", "/suspend"))
 
     async def resume(self, kernel: Kernel) -> None:
         await self._request(kernel, "POST", "/resume")
@@ -95,7 +94,7 @@ class Operations:
         name = name or self._chance.choice(sorted(kernel.acknowledged_checkpoints))
         with kernel.becoming(kernel.checkpoints[name]):
             model = await self._request(kernel, "POST", f"/checkpoints/{name}/rollback")
-        kernel.suspended, kernel.checked = model["warmcell"]["state"] == "suspended", False
+        kernel.suspended, kernel.checked = _is_suspended(model), False
 
     async def restart(self, kernel: Kernel) -> None:
         with kernel.becoming(state.without_memory() for state in kernel.possible):
@@ -144,3 +143,8 @@ class Operations:
         if kernel:
             kernel.broken = True
         return Unanswered()
+
+
+def _is_suspended(model: dict[str, Any]) -> bool:
+    """Whether a kernel's model says that its memory is on disk."""
+    return model["warmcell"]["state"] == "suspended" and not model["warmcell"]["memory_lost"]

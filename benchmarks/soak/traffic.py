@@ -23,7 +23,6 @@ WEIGHTS = {
     "delete": 3,
 }
 
-_WAKING = {"execute", "upload", "remove", "resume", "restart"}
 _CLIENTS = 2
 _FEWEST_KERNELS, _MOST_KERNELS = 3, 4
 _SHARE_STAYING = 0.8
@@ -85,11 +84,15 @@ class Traffic:
             self._over.set()
 
     def _free_kernels(self, last_used: Kernel | None) -> list[Kernel]:
-        """In order of preference. A client tends to stay with its kernel, since waking another is slow."""
+        """The kernels with no request in flight, in order of preference.
+
+        A client tends to stay with its kernel, since waking another is slow, and to leave one that has just
+        been suspended for the kill to find.
+        """
         free = [kernel for kernel in self._model.kernels.values() if kernel not in self._busy]
         self._chance.shuffle(free)
         if self._chance.random() < _SHARE_STAYING:
-            free.sort(key=lambda kernel: not (kernel is last_used and kernel.running))
+            free.sort(key=lambda kernel: (kernel.suspended and kernel.checked, kernel is not last_used))
         return free
 
     def _least_hit(self, free: list[Kernel]) -> tuple[str, Kernel | None]:
@@ -134,8 +137,8 @@ class Traffic:
             finally:
                 self.in_flight.remove(kind)
                 self._busy.discard(kernel)
-            if kernel:
-                kernel.running = kind in _WAKING or (kernel.running and not kernel.suspended)
+            if kernel and kind not in ("fork", "checkpoint"):
+                kernel.running = kind not in ("suspend", "rollback")
             self._journal.seconds[kind].append(time.monotonic() - began)
             return True
 
