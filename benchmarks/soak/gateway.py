@@ -16,7 +16,7 @@ from servers import TOKEN
 
 TIMEOUT = 60  # for a start, a stop or a request. Past it, the gateway counts as hung
 
-_ORPHAN_TIMEOUT = 15
+_ORPHAN_TIMEOUT = 5
 _PR_SET_CHILD_SUBREAPER = 36
 
 
