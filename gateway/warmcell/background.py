@@ -7,12 +7,13 @@ one loop all the time, and its jail needs a thread that lives as long as the pro
 import asyncio
 import concurrent.futures
 import contextvars
-import inspect
 import os
 import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
+
+from warmcell import waiting
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ async def call(work: Coroutine[Any, Any, T]) -> T:
         return await work
 
     async def perform(errand: Errand) -> object:
-        return await result if inspect.isawaitable(result := errand()) else result
+        return await waiting.resolved(errand())
 
     def send_back(errand: Errand) -> Awaitable[object]:
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(perform(errand), theirs))
@@ -49,8 +50,8 @@ def wait(work: Coroutine[Any, Any, T]) -> T:
     outcome = _submit(work, send_back)
     outcome.add_done_callback(lambda _: errands.put(None))
     try:
-        while waiting := errands.get():
-            errand, done = waiting
+        while request := errands.get():
+            errand, done = request
             if done.set_running_or_notify_cancel():
                 done.set_result(errand())
         return outcome.result()

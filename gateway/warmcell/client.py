@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import httpx
 import msgspec
 
-from warmcell import errors, models, text
+from warmcell import errors, models, text, waiting
 from warmcell.message import decode
 from warmcell.workspace import Entry, Sink, relative
 
@@ -26,13 +26,13 @@ class Client:
                 f"the gateway at {url} needs a token; give `token`, or set WARMCELL_TOKEN"
             )
         self.url = url.rstrip("/")
+        # Reading the system's certificates takes longer than a cell, so only when they are needed.
+        is_secure = url.startswith("https")
+        self._tls = ssl.create_default_context() if is_secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"token {token}"},
             timeout=httpx.Timeout(None, connect=_CONNECT_PATIENCE),  # a cell may be silent for hours
-            # Reading the system's certificates takes longer than a cell, so only when they are needed.
-            verify=ssl.create_default_context()
-            if url.startswith("https")
-            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            verify=self._tls,
         )
 
     async def __aenter__(self) -> Self:
@@ -61,7 +61,7 @@ class Client:
                 return decode(await answer.aread(), list[Entry], "the gateway's answer")
             if write:
                 async for data in answer.aiter_bytes():
-                    write(data)
+                    await waiting.resolved(write(data))
         return None
 
     @contextlib.asynccontextmanager
@@ -69,21 +69,34 @@ class Client:
         self, method: str, *path: str, content: bytes | AsyncIterable[bytes] = b"", accept: str = "*/*"
     ) -> AsyncIterator[httpx.Response]:
         """`path` is the parts after /api/kernels. A refusal is raised as the error that the gateway met."""
-        # Dots are quoted too: a part that is ".." must not be read as a step up.
-        parts = (urllib.parse.quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
-        url = "/".join([self.url, "api/kernels", *parts])
         try:
             async with self._http.stream(
-                method, url, content=content, headers={"Accept": accept}
+                method, self._url_of(path), content=content, headers={"Accept": accept}
             ) as response:
                 if not response.is_success:
                     raise self._refusal(response.status_code, await response.aread())
                 yield response
         except (httpx.TransportError, httpx.InvalidURL) as error:
-            cause = str(error) or type(error).__name__
-            raise errors.Unavailable(
-                f"cannot talk to the gateway at {self.url}: {cause}; check `url`"
-            ) from error
+            raise self._unreachable(error) from error
+
+    def post_now(self, *path: str, timeout: float) -> None:
+        """A blocking POST, for a process that is exiting: its loop can no longer look a host's name up."""
+        with httpx.Client(headers=self._http.headers, verify=self._tls, timeout=timeout) as http:
+            try:
+                response = http.post(self._url_of(path))
+            except httpx.TransportError as error:
+                raise self._unreachable(error) from error
+        if not response.is_success:
+            raise self._refusal(response.status_code, response.content)
+
+    def _url_of(self, path: tuple[str, ...]) -> str:
+        # Dots are quoted too: a part that is ".." must not be read as a step up.
+        parts = (urllib.parse.quote(part, safe="", errors="replace").replace(".", "%2E") for part in path)
+        return "/".join([self.url, "api/kernels", *parts])
+
+    def _unreachable(self, error: Exception) -> errors.Unavailable:
+        cause = str(error) or type(error).__name__
+        return errors.Unavailable(f"cannot talk to the gateway at {self.url}: {cause}; check `url`")
 
     async def _ask(self, method: str, shape: type[T], path: tuple[str, ...], body: object) -> T:
         async with self.stream(method, *path, content=b"" if body is None else encode(body)) as response:

@@ -113,9 +113,8 @@ def on_host(action: str, outcome: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"cannot {action} ({error.strerror or str(error) or 'it timed out'})"
-        raise HostError(
-            "; ".join(filter(None, [cause, outcome, _SHORTAGES.get(error.errno or 0)]))
-        ) from error
+        fix = _SHORTAGES.get(error.errno or 0)
+        raise HostError("; ".join(filter(None, [cause, outcome, fix]))) from error
 
 
 def for_status(status: int, message: str) -> WarmcellError:

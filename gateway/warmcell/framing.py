@@ -1,4 +1,7 @@
-"""Jupyter's two ways to put a message in a WebSocket frame. Neither carries a signature."""
+"""Jupyter's two ways to put a message in a WebSocket frame. Neither carries a signature.
+
+A frame is given as pieces, most of which are the message's own parts, so that sending it copies nothing.
+"""
 
 import itertools
 import struct
@@ -24,11 +27,15 @@ class _Legacy(msgspec.Struct):
 
 
 def encode_v1(message: Message) -> bytes:
+    return b"".join(v1_pieces(message))
+
+
+def v1_pieces(message: Message) -> Parts:
     """A count, that many offsets (the last is the end), then the channel, the JSON parts and the buffers."""
     parts = [message.lane.name.lower().encode(), *message.signed_parts, *message.buffers]
     count = len(parts) + 1
     offsets = itertools.accumulate(map(len, parts), initial=8 * (count + 1))
-    return b"".join([struct.pack(f"<{count + 1}Q", count, *offsets), *parts])
+    return [struct.pack(f"<{count + 1}Q", count, *offsets), *parts]
 
 
 def decode_v1(frame: bytes | str, *, from_kernel: bool = False) -> Message:
@@ -39,15 +46,18 @@ def decode_v1(frame: bytes | str, *, from_kernel: bool = False) -> Message:
     return Message.parse(Lane.IOPUB if from_kernel and channel == "iopub" else _lane(channel), [], parts[1:])
 
 
-def encode_legacy(message: Message) -> tuple[bytes, bool]:
-    """A frame, and whether it is binary: JSON alone, or a count, that many offsets, JSON and buffers."""
-    fields = dict(zip(_Legacy.__struct_fields__, map(msgspec.Raw, message.signed_parts), strict=False))
+def legacy_pieces(message: Message) -> tuple[Parts, bool]:
+    """A frame's pieces, and whether it is binary: JSON alone, or a count, offsets, JSON and buffers."""
     extras = {"msg_id": message.id, "msg_type": message.type, "channel": message.lane.name.lower()}
+    json = [msgspec.json.encode(extras if message.buffers else {**extras, "buffers": []}).removesuffix(b"}")]
+    for name, part in zip(_Legacy.__struct_fields__, message.signed_parts, strict=False):
+        json += [f',"{name}":'.encode(), part]
+    json.append(b"}")
     if not message.buffers:
-        return msgspec.json.encode({**fields, **extras, "buffers": []}), False
-    parts = [msgspec.json.encode({**fields, **extras}), *message.buffers]
-    offsets = itertools.accumulate(map(len, parts[:-1]), initial=4 * (len(parts) + 1))
-    return b"".join([struct.pack(f"!{len(parts) + 1}I", len(parts), *offsets), *parts]), True
+        return json, False
+    lengths = [sum(map(len, json)), *map(len, message.buffers)]
+    offsets = itertools.accumulate(lengths[:-1], initial=4 * (len(lengths) + 1))
+    return [struct.pack(f"!{len(lengths) + 1}I", len(lengths), *offsets), *json, *message.buffers], True
 
 
 def decode_legacy(frame: bytes | str) -> Message:

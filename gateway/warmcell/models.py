@@ -76,6 +76,7 @@ class Details(msgspec.Struct):
     policy: dict[str, float]
     usage: Usage
     latency: dict[str, float]
+    waiting_for: str | None = None  # what a running kernel is paused for, such as room on the host's disk
 
 
 class KernelModel(msgspec.Struct):

@@ -3,24 +3,17 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import TypeVar, cast
 
-P = ParamSpec("P")
-T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def cache(function: Callable[P, T]) -> Callable[P, T]:
+def cache(function: Function) -> Function:
     """Like `functools.cache`, but a forked child calls the function again for a result of its own."""
-
-    @functools.cache
-    def cached(_pid: int, /, *arguments: P.args, **options: P.kwargs) -> T:
-        return function(*arguments, **options)
-
-    @functools.wraps(function)
-    def wrapper(*arguments: P.args, **options: P.kwargs) -> T:
-        return cached(os.getpid(), *arguments, **options)
-
-    return wrapper
+    cached = functools.cache(function)
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(after_in_child=cached.cache_clear)
+    return cast(Function, cached)
 
 
 def processors() -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
@@ -41,12 +42,16 @@ class Changes:
         return bool(condition())
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Start a task that nobody awaits: it is kept from the garbage collector, and its failure is logged."""
+def spawn(work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[T]:
+    """Start a task that nobody awaits: it is kept from the garbage collector, and its failure is logged.
+
+    Unless `logged`, a WarmcellError is left for whoever may still want the task's result.
+    """
 
     def finished(task: asyncio.Task[T]) -> None:
         _running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if error and (logged or not isinstance(error, WarmcellError)):
             log.error("%s failed", getattr(work, "__qualname__", work), exc_info=error)
 
     task = asyncio.create_task(work)
@@ -55,7 +60,9 @@ def spawn(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
-def repeat(step: Callable[[], Awaitable[object]], what: str) -> asyncio.Task[None]:
+def repeat(
+    step: Callable[[], Awaitable[object]], what: str, *, max_delay: float = MAX_RETRY_DELAY
+) -> asyncio.Task[None]:
     """Start a task that takes `step` again and again until it is cancelled, whatever the step raises.
 
     A failure is logged as "could not `what`", and the next try comes after a delay that grows.
@@ -66,12 +73,13 @@ def repeat(step: Callable[[], Awaitable[object]], what: str) -> asyncio.Task[Non
         while True:
             try:
                 await step()
+                await asyncio.sleep(0)  # a step that is always ready must not keep the loop from others
                 delay = RETRY_DELAY
             except Exception as error:
                 is_bug = not isinstance(error, WarmcellError | OSError)
                 log.warning("could not %s: %s", what, error, exc_info=is_bug)
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, MAX_RETRY_DELAY)
+                delay = min(2 * delay, max_delay)
 
     return spawn(loop())
 
@@ -95,6 +103,11 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
 async def in_thread(function: Callable[..., T], *arguments: object) -> T:
     """Like `asyncio.to_thread`, but a cancelled caller never cleans up under the running thread."""
     return await uninterrupted(asyncio.to_thread(function, *arguments))
+
+
+async def resolved(value: object) -> object:
+    """What a callback has returned, awaited if it can be."""
+    return await value if inspect.isawaitable(value) else value
 
 
 async def readable(descriptor: int) -> None:

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from warmcell import waiting
-from warmcell.errors import HostError, InvalidInput, LimitExceeded, NotFound
+from warmcell.errors import HostError, InvalidInput, LimitExceeded, NotFound, on_host
 from warmcell.fleet.member import Member
-from warmcell.fleet.store import Checkpoint
+from warmcell.fleet.records import Checkpoint
 from warmcell.kernel import memento as mementos
 from warmcell.machine import sparse
 
@@ -32,9 +32,10 @@ async def create(member: Member, name: str) -> Checkpoint:
             raise LimitExceeded(
                 f"a kernel may have {MAX_CHECKPOINTS} checkpoints; delete one first", "checkpoints"
             )
+        folder.mkdir()
         # Going back twice must not repeat a nonce, but should repeat a simulation.
         memento = await kernel.copy_to(folder, kernel.id, "all but random state")
-        await waiting.in_thread(mementos.sync, *folder.iterdir(), folder, kernel.folder)
+        await waiting.in_thread(mementos.sync_files, folder)
         checkpoints[name] = checkpoint = Checkpoint(
             folder.name, time.time(), sparse.stored_bytes(folder), memento
         )
@@ -43,12 +44,15 @@ async def create(member: Member, name: str) -> Checkpoint:
 
 
 async def roll_back(member: Member, name: str) -> None:
-    """The checkpoint stays, to be used again. The kernel is left suspended."""
+    """The checkpoint stays, to be used again. The kernel is left suspended; or if this fails, as it was."""
     async with _changing(member) as folder, member.room.copying(member):
         checkpoint = find(member, name)
         source = member.kernel.folder / checkpoint.folder
+        await member.kernel.life.check(checkpoint.memento, source)
+        folder.mkdir()
         await waiting.in_thread(mementos.copy_disks, source, folder)
         checkpoint.memento.path(folder).hardlink_to(checkpoint.memento.path(source))
+        await waiting.in_thread(mementos.sync_files, folder)
         await member.kernel.replace_with(checkpoint.memento, folder)
 
 
@@ -68,21 +72,23 @@ def find(member: Member, name: str) -> Checkpoint:
 
 @contextlib.asynccontextmanager
 async def _changing(member: Member) -> AsyncIterator[Path]:
-    """One change at a time, with a new folder to use. Afterwards, a folder that nothing names is removed."""
-    checkpoints, folder = member.record.checkpoints, member.kernel.folder / uuid.uuid4().hex
+    """One change at a time, with the name of a new folder. Afterwards, one that nothing names is removed."""
+    record, folder = member.record, member.kernel.folder / uuid.uuid4().hex
     async with member.checkpointing:
-        before = dict(checkpoints)
+        before = dict(record.checkpoints)
         try:
-            folder.mkdir()
-            yield folder
-        except OSError as error:
+            with on_host("copy the kernel"):
+                yield folder
+        except HostError:
             member.kernel.require_present()
-            raise HostError(f"cannot write the checkpoint ({error.strerror})") from error
-        except HostError:  # it was not recorded
-            checkpoints.clear()
-            checkpoints.update(before)
+            if record.checkpoints != before:
+                record.checkpoints.clear()
+                record.checkpoints.update(before)
+                await member.take_back()
             raise
         finally:
-            named = {checkpoint.folder for checkpoint in checkpoints.values()}
+            named = {checkpoint.folder for checkpoint in record.checkpoints.values()}
+            if record.memento:
+                named.add(record.memento.staged_in)
             for unused in {folder.name, *(checkpoint.folder for checkpoint in before.values())} - named:
                 await waiting.in_thread(shutil.rmtree, folder.with_name(unused), True)

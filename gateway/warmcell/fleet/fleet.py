@@ -10,14 +10,23 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
-from warmcell import waiting
-from warmcell.errors import IntegrityError, LimitExceeded, NotFound, Unavailable, WarmcellError
+from warmcell import process, waiting
+from warmcell.errors import (
+    HostError,
+    IntegrityError,
+    LimitExceeded,
+    NotFound,
+    Unavailable,
+    WarmcellError,
+    on_host,
+)
 from warmcell.fleet.member import Member
 from warmcell.fleet.metrics import Metrics
 from warmcell.fleet.policy import Policy
 from warmcell.fleet.pool import Pool
+from warmcell.fleet.records import Record
 from warmcell.fleet.room import Claim, Room
-from warmcell.fleet.store import Record, Store
+from warmcell.fleet.store import Store
 from warmcell.image import images, pins
 from warmcell.image import template as templates
 from warmcell.image.prepare import prepare
@@ -25,7 +34,6 @@ from warmcell.image.template import Template
 from warmcell.kernel import clients
 from warmcell.kernel.lifecycle import State
 from warmcell.kernel.memento import Renewal
-from warmcell.machine import scratch
 from warmcell.models import NewFork, NewKernel
 from warmcell.settings import Settings
 
@@ -33,16 +41,16 @@ log = logging.getLogger(__name__)
 
 
 class Fleet:
-    def __init__(self, settings: Settings, store: Store, *, durable: bool = True) -> None:
-        """If it is not `durable`, its store goes with this process, and so it pins nothing."""
+    def __init__(self, settings: Settings, store: Store) -> None:
         self.settings = settings
         self.members: dict[str, Member] = {}
         self.room = Room(settings, self.members.values())
-        self.pool = Pool(settings.pool, self.room, lambda: self._prepare(settings.image), self._new_member)
+        self.pool = Pool(
+            settings.pool, self.room, lambda: self._prepare(settings, settings.image), self._new_member
+        )
         self.metrics = Metrics()
         self.on_removal: Callable[[Member, str], None] = lambda _member, _why: None
         self._store = store
-        self._durable = durable
         self._arriving: list[str] = []  # the owner of each kernel that is being made
         self._templates: dict[tuple[str, str], Template] = {}  # one object, however many kernels share it
         self._pinned = pins.pinned(settings.home, store.folder)
@@ -53,16 +61,24 @@ class Fleet:
     async def load(self) -> None:
         """Take up the kernels in the store. None of them gets a process or a descriptor."""
         for record in self._store.load():
-            member = Member(record, await self._template_of(record), self._store, self.room, self.metrics)
-            was_running = record.asleep_since is None
-            member.kernel.revive(record.memento)
-            member.kernel.memory_lost |= record.memory_lost
-            member.kernel.life.activity.last_seen = record.asleep_since or time.time()
-            self._enlist(member)
-            if was_running:
-                log.warning("kernel %s was not suspended, and has lost its memory", record.id)
+            try:
+                await self._take_up(record)
+            except (WarmcellError, OSError) as error:
+                log.error("kernel %s is not loaded, and is left as it is: %s", record.id, error)
+                self._store.is_whole = False
+        self._reaper = waiting.repeat(self._reap, "remove kernels that have expired")
+
+    async def _take_up(self, record: Record) -> None:
+        member = Member(record, await self._template_of(record), self._store, self.room, self.metrics)
+        was_running = record.asleep_since is None
+        member.kernel.revive(record.memento)
+        member.kernel.memory_lost |= record.memory_lost
+        member.kernel.life.activity.last_seen = record.asleep_since or time.time()
+        self._enlist(member)
+        if was_running:
+            log.warning("kernel %s was not suspended, and has lost its memory", record.id)
+            with contextlib.suppress(HostError):  # it only starts `suspended_ttl`
                 await member.save()
-        self._reaper = waiting.spawn(self._reap())
 
     def thaw(self) -> None:
         """Let the cells that our last stop froze go on."""
@@ -82,10 +98,15 @@ class Fleet:
             raise NotFound(f"there is no kernel {id[:100]!r}; it may have been stopped, or have expired")
         return member
 
-    async def create(self, owner: str, image: str, wanted: NewKernel) -> Member:
-        policy = Policy.grant(self.settings, wanted)
+    async def create(
+        self, owner: str, image: str, wanted: NewKernel, settings: Settings | None = None
+    ) -> Member:
+        """`settings` choose the kernel's backend, size and policy, in the place of the fleet's."""
+        settings = settings or self.settings
+        policy = Policy.grant(settings, wanted)
         async with self._arrival(owner) as arrive:
-            template = await self._prepare(image)
+            # If our caller gives up on a build, the next one should not have to begin it again.
+            template = await asyncio.shield(waiting.spawn(self._prepare(settings, image), logged=False))
             # An owner who is at a limit may be refused, and must not use up a spare for that.
             limit = self.room.shortage(Claim.of_vm(owner, template)) or ""
             spare = None if limit.startswith("owner_") else self.pool.claim(template)
@@ -106,42 +127,57 @@ class Fleet:
             arrive(child := self._new_member(parent.kernel.template), policy, parent.kernel.env)
             renewal: Renewal = "all but random state" if wishes.keep_random_state else "all"
             async with self.room.copying(child):
-                child.kernel.revive(
-                    await parent.kernel.copy_to(child.kernel.folder, child.kernel.id, renewal)
-                )
+                memento = await parent.kernel.copy_to(child.kernel.folder, child.kernel.id, renewal)
+                child.record.memento = memento
+                child.kernel.revive(memento)
             child.kernel.memory_lost = parent.kernel.memory_lost
             await child.kernel.resume()
-            await child.save()
+            await child.save(with_files=True)
         return child
 
     async def delete(self, member: Member, why: str = "stopped") -> None:
-        async def both() -> None:
-            await member.kernel.stop()
-            await self._store.delete(member.record.id)
-
         if self._closing:
             raise Unavailable("the gateway is stopping")
         if self.members.pop(member.record.id, None):
             self.on_removal(member, why)
-            await waiting.uninterrupted(both())
+            await member.kernel.stop()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.members and not self._arriving
 
     async def close(self) -> None:
-        """Suspend every kernel, for the next process to find."""
+        """Suspend every kernel, for the next process to find. Raises if any has lost its memory instead."""
+
+        async def retire(member: Member) -> str | None:
+            async with at_once:
+                member.record.interrupted = member.kernel.state is State.RUNNING and member.kernel.in_use
+                if loss := await member.kernel.retire():
+                    log.error("kernel %s loses its memory: %s", member.record.id, loss)
+                return loss
+
+        at_once = asyncio.Semaphore(2 * process.processors())  # or on a small host none would get anywhere
         self._closing = True
         if self._reaper:
             self._reaper.cancel()
             await asyncio.wait([self._reaper])
         await self.pool.close()
         await self._changes.until(lambda: not self._arriving)
-        for member in self.members.values():
-            member.record.interrupted = member.kernel.state is State.RUNNING and member.kernel.in_use
-        await asyncio.gather(*(member.kernel.retire() for member in self.members.values()))
-        # If a kernel was not loaded, or its template not found, we do not know what it needs.
-        if self._reaper and all(
-            member.record.template == member.kernel.template.id for member in self.members.values()
-        ):
-            needed = {path for member in self.members.values() for path in member.kernel.template.paths}
-            with contextlib.suppress(OSError):
+        losses = list(filter(None, await asyncio.gather(*map(retire, self.members.values()))))
+        self._pin_only_what_is_needed()
+        if losses:
+            raise HostError(
+                f"{len(losses)} of {len(self.members)} kernels could not be suspended, and have lost "
+                f"their memory. The first: {losses[0]}"
+            )
+
+    def _pin_only_what_is_needed(self) -> None:
+        """If a kernel was not loaded, or its template not found, we do not know what that is."""
+        members = self.members.values()
+        is_known = all(member.record.template == member.kernel.template.id for member in members)
+        if self._reaper and self._store.durable and self._store.is_whole and is_known:
+            needed = {path for member in members for path in member.kernel.template.paths}
+            with contextlib.suppress(OSError, HostError):
                 pins.pin(self.settings.home, self._store.folder, needed)
 
     @contextlib.asynccontextmanager
@@ -166,27 +202,26 @@ class Fleet:
 
         self._arriving.append(owner)
         try:
-            yield arrive
+            with on_host("make the kernel"):
+                yield arrive
             self._enlist(arrived[0])
         except BaseException:
             for member in arrived:
                 await member.kernel.stop()
-                with contextlib.suppress(WarmcellError):
-                    await self._store.delete(member.record.id)
             raise
         finally:
             self._arriving.remove(owner)
             self._changes.notify()
 
     def _pin(self, template: Template) -> None:
-        if self._durable and not self._pinned.issuperset(template.paths):
+        if self._store.durable and not self._pinned.issuperset(template.paths):
             pins.pin(self.settings.home, self._store.folder, self._pinned | set(template.paths))
             self._pinned.update(template.paths)
 
     def _new_member(self, template: Template) -> Member:
         self._pin(template)
         record = Record(str(uuid.uuid4()), "", template.name, template.id, time.time(), Policy(0, 0, 0))
-        scratch.private_folder(self._store.folder_of(record.id), "state_dir")
+        self._store.make_folder(record.id)
         return Member(record, template, self._store, self.room, self.metrics)
 
     def _enlist(self, member: Member) -> None:
@@ -194,8 +229,9 @@ class Fleet:
         waiting.spawn(member.restart_after_crashes())
         self.room.changes.notify()
 
-    async def _prepare(self, image: str) -> Template:
-        template = await prepare(dataclasses.replace(self.settings, image=image))
+    async def _prepare(self, settings: Settings, image: str) -> Template:
+        with on_host(f"read the image {image!r}"):
+            template = await prepare(dataclasses.replace(settings, image=image))
         return self._templates.setdefault((image, template.id), template)
 
     async def _template_of(self, record: Record) -> Template:
@@ -208,8 +244,9 @@ class Fleet:
                 image = (
                     record.image if record.image in images.names(self.settings.home) else self.settings.image
                 )
-                self._templates[key] = await self._prepare(image)
-            self._pin(self._templates[key])
+                self._templates[key] = await self._prepare(self.settings, image)
+            with contextlib.suppress(OSError, HostError):  # on a full disk, the old pins stand
+                self._pin(self._templates[key])
         return self._templates[key]
 
     async def _reap(self) -> None:
@@ -220,12 +257,10 @@ class Fleet:
             # The wall clock can jump, so look at it at least once a minute.
             await self.room.changes.until(lambda: soonest() < due, min(due - time.time(), 60))
 
-        while True:
-            await wait_for(soonest())
-            for member in list(self.members.values()):
-                if member.expiry <= time.time():
-                    with contextlib.suppress(WarmcellError):
-                        await self.delete(member, "expired")
+        await wait_for(soonest())
+        for member in list(self.members.values()):
+            if member.expiry <= time.time():
+                await self.delete(member, "expired")
 
 
 @contextlib.asynccontextmanager

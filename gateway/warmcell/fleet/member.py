@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import logging
 import time
+from pathlib import Path
 
-from warmcell.errors import WarmcellError
+from warmcell import waiting
+from warmcell.errors import HostError, LimitExceeded, Unavailable, WarmcellError
 from warmcell.fleet.metrics import Metrics
+from warmcell.fleet.records import Record
 from warmcell.fleet.room import Room
-from warmcell.fleet.store import Record, Store
+from warmcell.fleet.store import Store
 from warmcell.image.template import Template
 from warmcell.kernel.keeper import Keeper
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
+from warmcell.kernel.memento import Memento
 from warmcell.machine import sparse
 
 log = logging.getLogger(__name__)
@@ -31,6 +35,7 @@ class Member(Keeper):
         self.is_spare = False
         self.restarts = True
         self.checkpointing = asyncio.Lock()
+        self.rewriting: asyncio.Task[None] | None = None  # its manifest, which a failed save may have changed
         self.kernel = Kernel(
             template,
             idle_suspend=record.policy.idle_suspend,
@@ -69,8 +74,7 @@ class Member(Keeper):
         if self.record.asleep_since and not self.record.memento and not self.kernel.stopped:
             # With a snapshot, its going says that the kernel woke. Without one, only the record can.
             self.record.asleep_since = None
-            with contextlib.suppress(WarmcellError):
-                await self.save()
+            await self._try_to_save()
         self._slept_since, self.record.asleep_since = self.record.asleep_since, None
 
     def release(self) -> None:
@@ -80,15 +84,24 @@ class Member(Keeper):
         self._resting_bytes = None
         self.room.release(self)
 
-    async def keep(self) -> None:
-        record = self.record
-        record.template, record.memory_lost = self.kernel.template.id, self.kernel.memory_lost
-        record.memento, record.asleep_since = self.kernel.life.memento, time.time()
+    def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.room.starts.turn(self.record.owner)
+
+    async def keep(self, memento: Memento) -> None:
+        record, is_rollback = self.record, bool(memento.staged_in)
+        before = record.template, record.memory_lost, record.memento, record.asleep_since
+        record.template = self.kernel.template.id
+        record.memory_lost = self.kernel.memory_lost and not is_rollback
+        record.memento, record.asleep_since = memento, time.time()
         try:
-            await self._store.save(record, after=self.kernel.folder)
+            await self._store.save(record, with_files=not is_rollback)
         except WarmcellError:
-            record.memento = record.asleep_since = None
+            record.template, record.memory_lost, record.memento, record.asleep_since = before
+            await self.take_back()
             raise
+
+    async def remove(self, folder: Path) -> None:
+        await self._store.delete(self.record.id)
 
     def observe(self, step: str, seconds: float) -> None:
         self.latency[step] = round(seconds, 4)
@@ -98,9 +111,25 @@ class Member(Keeper):
     def charge(self, cpu_seconds: float) -> None:
         self.record.cpu_seconds += cpu_seconds
 
-    async def save(self) -> None:
+    async def save(self, *, with_files: bool = False) -> None:
         if not self.kernel.stopped:
-            await self._store.save(self.record)
+            await self._store.save(self.record, with_files=with_files)
+
+    async def take_back(self) -> None:
+        """Call when a save has failed and the record has been put back. The save may have landed even so."""
+        if not await self._try_to_save() and not self.rewriting:
+            self.rewriting = waiting.spawn(self._save_until_it_lands())
+
+    async def _try_to_save(self) -> bool:
+        with contextlib.suppress(WarmcellError):
+            await self.save()
+            return True
+        return False
+
+    async def _save_until_it_lands(self) -> None:
+        while not self.kernel.retired and not await self._try_to_save():
+            await asyncio.sleep(waiting.RETRY_DELAY)
+        self.rewriting = None
 
     async def restart_after_crashes(self) -> None:
         kernel, crashes = self.kernel, 0
@@ -112,14 +141,35 @@ class Member(Keeper):
             crashes = crashes + 1 if time.monotonic() - started < STABLE_AFTER else 1
             if crashes <= MAX_CRASHES:
                 kernel.say(kernel.life.voice.status("restarting"))
-                with contextlib.suppress(WarmcellError):  # it is still dead, which counts as a crash
-                    await kernel.restart(if_dead=True)
+                await self._restart()
             else:
-                self.restarts = False
-                kernel.changes.notify()
                 log.warning("kernel %s keeps dying, and is left dead: %s", kernel.id, kernel.cause_of_death)
                 kernel.say(kernel.life.voice.status("dead"))
-                await kernel.changes.until(
-                    lambda: kernel.state is not State.DEAD or kernel.stopped or kernel.retired
-                )
+                await self._stay_dead()
                 crashes = 0
+
+    async def _restart(self) -> None:
+        """If the host is what fails, keep trying. If the guest is, it is still dead: that is a crash."""
+        delay = waiting.RETRY_DELAY
+        while True:
+            try:
+                await self.kernel.restart(if_dead=True)
+                return
+            except (HostError, LimitExceeded, Unavailable) as error:
+                log.warning("kernel %s cannot be restarted yet: %s", self.kernel.id, error)
+            except Exception as error:
+                is_bug = not isinstance(error, WarmcellError)
+                log.warning("kernel %s could not be restarted: %s", self.kernel.id, error, exc_info=is_bug)
+                return
+            if await self._stay_dead(delay):
+                return
+            delay = min(2 * delay, waiting.MAX_RETRY_DELAY)
+
+    async def _stay_dead(self, timeout: float | None = None) -> bool:
+        """Callers are told so meanwhile. Says whether someone has restarted or ended the kernel."""
+        kernel = self.kernel
+        self.restarts = False
+        kernel.changes.notify()
+        return await kernel.changes.until(
+            lambda: kernel.state is not State.DEAD or kernel.stopped or kernel.retired, timeout
+        )

@@ -25,6 +25,7 @@ class Metrics:
         self.warm_spares = Gauge(
             "warmcell_pool_warm_spares", "Those that have warmed up too", registry=registry
         )
+        self.replay = Gauge("warmcell_replay_bytes", "Output that is kept for reconnects", registry=registry)
         self.pool_hits = Counter("warmcell_pool_hits", "Kernels that were spares", registry=registry)
         self.pool_misses = Counter("warmcell_pool_misses", "Kernels that were not", registry=registry)
         self.refusals = Counter(

@@ -1,23 +1,17 @@
 """Spares: clones that are restored and waiting, with no identity yet. Each is handed out once."""
 
 import asyncio
-import logging
 import math
-import os
 import time
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 
-from warmcell import waiting
-from warmcell.errors import WarmcellError
+from warmcell import process, waiting
 from warmcell.fleet.member import Member
 from warmcell.fleet.room import Claim, Room
 from warmcell.image.template import Template
 
-log = logging.getLogger(__name__)
-
-_RETRY = 5.0
 _HEAD_START = 0.3  # seconds that a new kernel has a small host to itself, before its spare is replaced
 _LULL = 2.0  # seconds with no claim, after which a spare can be done without while it warms up
 
@@ -38,7 +32,7 @@ class Pool:
         self._new = new
         self._claim = Claim("")  # of a spare, once there has been one
         self._claimed_at = -math.inf
-        self._filler = waiting.spawn(self._fill())
+        self._filler = waiting.repeat(self._fill, "make a spare")
 
     @property
     def warm(self) -> int:
@@ -74,23 +68,16 @@ class Pool:
     def _may_work(self, *, after: float, share: float = 1) -> bool:
         """Whether the last claim is that long ago, and kernels use less than that share of the processors."""
         at_work = sum(member.kernel.in_use for member in self._room.occupants)
-        return at_work < share * _processors() and time.monotonic() - self._claimed_at > after
+        return at_work < share * process.processors() and time.monotonic() - self._claimed_at > after
 
     async def _fill(self) -> None:
-        while True:
-            await self._room.changes.until(lambda: self._wanted() or self._cold())
-            try:
-                if self._wanted() and self._may_work(after=_HEAD_START if _processors() <= 2 else 0):
-                    await self._add()
-                elif (
-                    not self._wanted() and (spare := self._cold()) and self._may_work(after=_LULL, share=0.5)
-                ):
-                    await self._warm_up(spare)
-                else:
-                    await asyncio.sleep(0.05)
-            except WarmcellError as error:
-                log.warning("could not make a spare: %s", error)
-                await asyncio.sleep(_RETRY)
+        await self._room.changes.until(lambda: self._wanted() or self._cold())
+        if self._wanted() and self._may_work(after=_HEAD_START if process.processors() <= 2 else 0):
+            await self._add()
+        elif not self._wanted() and (spare := self._cold()) and self._may_work(after=_LULL, share=0.5):
+            await self._warm_up(spare)
+        else:
+            await asyncio.sleep(0.05)
 
     async def _add(self) -> None:
         template = await self._template()
@@ -108,7 +95,3 @@ class Pool:
         await spare.kernel.warm_up()
         self._warm.add(spare)
         self._spares.appendleft(spare)
-
-
-def _processors() -> int:
-    return len(os.sched_getaffinity(0))

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from warmcell import waiting
 from warmcell.errors import LimitExceeded, Unavailable, WarmcellError
+from warmcell.fleet.starts import StartQueue
 from warmcell.image.template import Template
 from warmcell.kernel import idle
 from warmcell.kernel.lifecycle import State
@@ -46,17 +47,21 @@ class Room:
         self.occupants: dict[Member, Claim] = {}
         self.changes = waiting.Changes()
         self.seekers = 0
+        self.starts = StartQueue(self._has_neighbours)
         self._settings = settings
         self._members = members
         self._copies: list[Claim] = []
         self._leaving: set[Member] = set()
 
-    def shortage(self, claim: Claim, member: "Member | None" = None) -> str | None:
-        """The setting that `claim` would exceed, in the place of what `member` has now."""
+    def shortage(self, claim: Claim, member: "Member | None" = None, *, at_best: bool = False) -> str | None:
+        """The setting that `claim` would exceed, in the place of what `member` has now.
+
+        With `at_best`, even if every kernel were suspended.
+        """
         for prefix in ("owner_max_", "max_") if claim.owner else ("max_",):
             for field in Claim._fields[1:]:
                 if (limit := getattr(self._settings, prefix + field)) and getattr(claim, field):
-                    held = self._claims(member, with_files=field == "stored_mib")
+                    held = self._claims(member, with_vms=not at_best, with_files=field == "stored_mib")
                     counted = (other for other in held if prefix == "max_" or other.owner == claim.owner)
                     if sum(getattr(other, field) for other in (claim, *counted)) > limit:
                         return prefix + field
@@ -83,11 +88,15 @@ class Room:
         finally:
             self._copies.remove(claim)
 
-    def _claims(self, but: "Member | None", *, with_files: bool) -> Iterable[Claim]:
-        yield from (claim for member, claim in self.occupants.items() if member is not but)
+    def _has_neighbours(self, owner: str) -> bool:
+        return any(claim.owner not in (owner, "") for claim in self.occupants.values())
+
+    def _claims(self, but: "Member | None", *, with_vms: bool, with_files: bool) -> Iterable[Claim]:
+        vms = self.occupants if with_vms else {}
+        yield from (claim for member, claim in vms.items() if member is not but)
         yield from self._copies
         for member in self._members if with_files else ():
-            own = 0 if member is but or member in self.occupants else member.resting_bytes
+            own = 0 if member is but or member in vms else member.resting_bytes
             yield Claim(member.record.owner, stored_mib=(own + member.checkpoint_bytes) / MIB)
 
     async def _make_room(self, claim: Claim, member: "Member | None") -> None:
@@ -96,6 +105,8 @@ class Room:
         self.seekers += 1
         try:
             while limit := self.shortage(claim, member):
+                if hopeless := self.shortage(claim, member, at_best=True):
+                    raise self._refusal(hopeless)  # before anyone has been suspended for nothing
                 is_own = limit.startswith("owner_")
                 rivals = [
                     other for other, held in self.occupants.items() if not is_own or held.owner == claim.owner
@@ -104,17 +115,13 @@ class Room:
                 await asyncio.wait([eviction], timeout=_EVICTION_PATIENCE)
                 if eviction.done() and eviction.result():
                     continue
-                at_limit, is_late = (
-                    f"`{limit}` of {getattr(self._settings, limit)}",
-                    time.monotonic() > deadline,
-                )
+                is_late = time.monotonic() > deadline
                 if (is_own or "stored" in limit or not rivals) and (
                     is_late or self._leaving.isdisjoint(rivals)
                 ):
-                    raise LimitExceeded(
-                        f"this would go past the {at_limit}; stop a kernel, or raise the limit", limit
-                    )
+                    raise self._refusal(limit)
                 if is_late:
+                    at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
                     raise Unavailable(
                         f"the gateway is at its {at_limit} and every kernel is busy; try again", limit
                     )
@@ -123,13 +130,21 @@ class Room:
             self.seekers -= 1
             self.changes.notify()
 
+    def _refusal(self, limit: str) -> LimitExceeded:
+        at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
+        return LimitExceeded(f"this would go past the {at_limit}; stop a kernel, or raise the limit", limit)
+
     async def _evict_one(self, rivals: list["Member"]) -> bool:
         for member in sorted(
             rivals, key=lambda rival: (not rival.is_spare, -rival.kernel.life.activity.quiet_for)
         ):
             if member not in self.occupants:
                 return True
-            if member not in self._leaving and not member.kernel.in_use:
+            if (
+                member not in self._leaving
+                and not member.kernel.in_use
+                and not member.kernel.life.waiting_for
+            ):
                 self._leaving.add(member)
                 try:
                     if await _evict(member):

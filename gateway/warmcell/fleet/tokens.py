@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
-from warmcell.fleet import database
+from warmcell.fleet.database import Database
 
 ADMIN = "admin"
 MAX_FOR_A_KERNEL = 100
@@ -37,9 +37,8 @@ class Token(msgspec.Struct, frozen=True):
 
 class Tokens:
     def __init__(self, folder: Path, admin_token: str | None = None) -> None:
-        self._folder = folder
         # A write waits for the disk, so it has a connection of its own, and may be made in a thread.
-        self._database, self._writer = database.connect(folder), database.connect(folder)
+        self._database, self._writer = Database(folder), Database(folder)
         self._minting = threading.Lock()
         self._admin_digest = _digest(admin_token) if admin_token else ""
         # Its id changes with it, so that what it has minted ends when it is replaced.
@@ -49,6 +48,10 @@ class Tokens:
     def close(self) -> None:
         self._database.close()
         self._writer.close()
+
+    def open(self) -> None:
+        """Connect now, so that a later shortage of descriptors does not lock the owners out."""
+        self._select("0")
 
     def create(self, owner: str, *, admin: bool = False, expires_in: float | None = None) -> str:
         if not _OWNER.fullmatch(owner):
@@ -111,9 +114,7 @@ class Tokens:
         return [Token(id, owner, bool(admin), *rest) for id, owner, admin, *rest in rows]
 
     def _run(self, statement: str, *values: object) -> list[Any]:
-        with database.reporting(self._folder):
-            connection = self._database if statement.startswith("SELECT") else self._writer
-            return connection.execute(statement, values).fetchall()
+        return (self._database if statement.startswith("SELECT") else self._writer).run(statement, *values)
 
 
 def _digest(secret: str) -> str:

@@ -8,7 +8,7 @@ import msgspec
 
 from warmcell import models
 from warmcell.fleet.member import Member
-from warmcell.fleet.store import Checkpoint
+from warmcell.fleet.records import Checkpoint
 from warmcell.jupyter import kernelspec
 from warmcell.kernel.lifecycle import State
 from warmcell.machine.base import Usage
@@ -37,6 +37,7 @@ def kernel_model(member: Member, connections: int = 0) -> models.KernelModel:
             round(record.cpu_seconds + vmm.cpu_seconds, 2), vmm.memory_bytes, member.stored_bytes
         ),
         latency=member.latency,
+        waiting_for=life.waiting_for,
     )
     name, last_activity = kernelspec.name_for(record.image), timestamp(life.activity.last_seen)
     return models.KernelModel(record.id, name, last_activity, kernel.execution_state, connections, details)

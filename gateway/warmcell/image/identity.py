@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
+from typing import Any
 
 from warmcell.machine.link import Link
 
@@ -42,6 +43,6 @@ async def rehearse(link: Link) -> None:
     await _identify(link, bytes(64), nobody, nobody, session="template", env={}, hook="rehearsal")
 
 
-async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: object) -> None:
+async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: Any) -> None:
     names = {"hostname": f"warmcell-{machine.hex[:12]}", "machine_id": machine.hex, "boot_id": str(boot)}
     await link.call("identify", entropy, now_ns=time.time_ns(), names=names, **rest)

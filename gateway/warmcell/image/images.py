@@ -1,6 +1,7 @@
 """Images, and the names that users know them by."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import msgspec
@@ -75,7 +76,7 @@ def recipe_named(home: Path, name: str) -> Recipe:
             "build one with: warmcell image build --recipe FILE"
         )
     if not (path := _recipe_path(home, name)).exists():
-        return recipe.load(recipe.DEFAULT)
+        return _default_recipe()
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=Recipe)
     except msgspec.DecodeError as error:
@@ -91,6 +92,12 @@ def remember(home: Path, source: Recipe) -> None:
 
 def forget(home: Path, name: str) -> None:
     _recipe_path(home, name).unlink(missing_ok=True)
+
+
+@functools.cache
+def _default_recipe() -> Recipe:
+    """The one that came with this process's code, whatever is installed over it later."""
+    return recipe.load(recipe.DEFAULT)
 
 
 def _recipe_path(home: Path, name: str) -> Path:

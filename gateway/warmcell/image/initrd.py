@@ -3,6 +3,7 @@
 The agent is here, not in the root file system, so that a new warmcell downloads nothing to use its own.
 """
 
+import functools
 import lzma
 import re
 import stat
@@ -15,7 +16,9 @@ from warmcell.image.shelf import Artifact
 DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "overlay", "vmw_vsock_virtio_transport")
 
 
+@functools.cache
 def guest_sources() -> dict[str, bytes]:
+    """The agent's files, read once: an upgrade on disk must not give a running host another agent."""
     package = Path(warmcell_guest.__file__).parent
     sources = {f"warmcell_guest/{path.name}": path.read_bytes() for path in sorted(package.glob("*.py"))}
     return {"init": (package / "init").read_bytes(), **sources}

@@ -21,7 +21,7 @@ from typing import Any
 import msgspec
 
 from warmcell import waiting
-from warmcell.errors import IntegrityError
+from warmcell.errors import IntegrityError, is_shortage
 from warmcell.image import hostkey
 from warmcell.machine import scratch, sparse
 
@@ -61,6 +61,8 @@ class Artifact:
             manifest = msgspec.json.decode((path / "manifest.json").read_bytes(), type=Manifest)
             signature = (path / "signature").read_bytes()
         except (OSError, msgspec.DecodeError) as error:
+            if is_shortage(error):
+                raise
             raise self._refusal(f"its manifest cannot be read ({error})") from error
         if not hmac.compare_digest(signature, _sign(self.home, self.kind, self.id, manifest)):
             raise self._refusal("its manifest has changed, or was not written for it with this host's key")

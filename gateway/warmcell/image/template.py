@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from warmcell import waiting
-from warmcell.errors import BuildError, GuestError, IntegrityError, LinkError
+from warmcell.errors import BuildError, GuestError, IntegrityError, LinkError, Unavailable
 from warmcell.image import backends, checks, tools, warmup
 from warmcell.image.backends import Choice
 from warmcell.image.images import Image
@@ -63,10 +63,14 @@ class Template:
         path.unlink(missing_ok=True)
         sparse.copy(self.artifact / "disk", path)
 
-    async def restore(self, disks: tuple[Path, Path], state: State | None = None) -> Machine:
-        """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped."""
+    async def verify(self) -> None:
+        """Refuse a template whose files have changed."""
         await self.artifact.verify()
         await self.image.root.verify()
+
+    async def restore(self, disks: tuple[Path, Path], state: State | None = None) -> Machine:
+        """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped."""
+        await self.verify()
         hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
         return await self.backend.restore(hardware, state or State((self.artifact / "devices").read_bytes()))
 
@@ -119,9 +123,9 @@ async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progr
         }
 
     artifact = await Shelf(home, "templates").obtain(inputs(recipe, image, backend, size), build, progress)
-    await artifact.verify()
-    await image.root.verify()
-    return Template(recipe.name, image, backend, size, artifact)
+    template = Template(recipe.name, image, backend, size, artifact)
+    await template.verify()
+    return template
 
 
 async def _snapshot(
@@ -169,20 +173,21 @@ async def clone(image: Image, backend: Backend, size: Size, folder: Path) -> Asy
 @contextlib.asynccontextmanager
 async def _linked(machine: Machine, *, stopped: bool = False) -> AsyncIterator[Link]:
     """Talk to a machine, then kill it. If the guest fails, the error shows its console."""
-    link = Link()
+    link = Link(lambda: machine.usage().cpu_seconds)
 
     async def watch() -> None:
         await link.changes.until(lambda: link.exit)
         assert link.exit is not None
         link.close(link.exit.explanation)
 
+    machine.on_disk_error = lambda: link.close(f"the host cannot write its disk ({machine.disk_error})")
     watcher = asyncio.create_task(watch())
     try:
         if stopped:
             await machine.proceed()
         await link.dial(await machine.open_link(warmup.PATIENCE), warmup.PATIENCE)
         yield link
-    except (GuestError, LinkError, TimeoutError) as error:
+    except (GuestError, LinkError, TimeoutError, Unavailable) as error:
         await machine.kill()
         cause = str(error) or f"a step took over {warmup.PATIENCE} s"
         raise BuildError(f"the guest failed: {cause}\n{machine.jail.last_words(25)}") from error

@@ -45,6 +45,12 @@ class Request:
     idle: bool = False
     replied: bool = False
     sent: float = dataclasses.field(default_factory=time.time)
+    route: list[bytes] = dataclasses.field(default_factory=list)  # of its reply
+
+    @property
+    def client(self) -> bytes | None:
+        """The id of the client that sent it."""
+        return self.route[0] if self.route else None
 
 
 class Activity:
@@ -80,13 +86,13 @@ class Activity:
     def sending(self, message: Message) -> None:
         if len(self.pending) >= MAX_PENDING and message.lane is Lane.SHELL:
             raise LimitExceeded(f"the kernel already has {MAX_PENDING} requests waiting; let it catch up")
-        if len(message.header) > MAX_REQUEST_HEADER:  # we keep it until the request is done
+        if len(message.header) + sum(map(len, message.route)) > MAX_REQUEST_HEADER:  # we keep both
             raise LimitExceeded(f"a request's header may hold {MAX_REQUEST_HEADER} bytes")
         self._follow_comms(message)
         if message.lane is not Lane.STDIN and len(self.pending) < 2 * MAX_PENDING:
             needs_no_reply = not message.type.endswith("_request")
             self.pending[message.id] = Request(
-                message.header, message.type, message.lane, replied=needs_no_reply
+                message.header, message.type, message.lane, replied=needs_no_reply, route=message.route
             )
         if message.type not in POLLS:
             self.touch()

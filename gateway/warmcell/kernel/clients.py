@@ -3,7 +3,9 @@
 import dataclasses
 import hashlib
 import os
+import time
 from collections import deque
+from collections.abc import Callable
 
 from warmcell import waiting
 from warmcell.message import Message
@@ -11,7 +13,8 @@ from warmcell_guest.wire import MIB, Lane
 
 MAX_INBOX = 4 * MIB
 MAX_REPLAY = 16 * MIB
-PATIENCE = 60.0  # seconds that a client with a full inbox may go without taking any message
+PATIENCE = 60.0  # seconds that a client with a full inbox may go without reading anything
+BYSTANDER_TIMEOUT = 10.0  # the same, when what it holds up is another client's request
 
 _OVERHEAD = 1024  # what a Message costs us beyond its bytes
 
@@ -22,64 +25,101 @@ def id_for(session: str) -> bytes:
 
 
 class Client:
-    def __init__(self, changes: waiting.Changes, id: bytes | None) -> None:
+    def __init__(self, id: bytes | None) -> None:
         self.id = id or os.urandom(8).hex().encode()
         self.closed: str | None = None  # why
         self.missed = 0  # messages dropped while it was away
         self.is_trusted = False  # to read again, however long it takes
+        self.on_stall: Callable[[str], None] = self.drop  # is told why it is being given up on
+        self.bytes = 0  # in its inbox
+        self.shared_bytes = 0  # those of them that are in other clients' inboxes too
+        self.changed_at = time.monotonic()  # when it last came, left or was given a message
         self._away = False
         self._inbox: deque[Message] = deque()
-        self._bytes = 0
-        self._taken = 0
-        self._changes = changes
+        self._read_at = self._full_at = 0.0
+        self._changes = waiting.Changes()
+
+    @property
+    def full_for(self) -> float | None:
+        """For how many seconds its inbox has been full, if it is."""
+        return time.monotonic() - self._full_at if self._is_full() else None
 
     async def receive(self) -> Message | None:
         """The next message, or None once the client is closed and has had them all."""
+        return self.take() if await self.peek() else None
+
+    async def peek(self) -> Message | None:
+        """Like `receive`, but the message stays in the inbox until `take`."""
         await self._changes.until(lambda: self._inbox or self.closed)
-        return self._take() if self._inbox else None
+        return self._inbox[0] if self._inbox else None
+
+    def take(self) -> Message:
+        self._count(message := self._inbox.popleft(), -1)
+        self.note_progress()
+        self._changes.notify()
+        return message
+
+    def note_progress(self) -> None:
+        """It has read something, if only a part of a large message."""
+        self._read_at = time.monotonic()
 
     async def wait_closed(self) -> None:
         await self._changes.until(lambda: self.closed)
 
-    def put_back(self, message: Message) -> None:
-        """For a message that could not be passed on after all."""
-        self._inbox.appendleft(message)
-        self._bytes += message.size + _OVERHEAD
-
     def set_away(self, away: bool) -> None:
         """A client that is away holds nobody up: its oldest messages make room for new ones."""
         self._away = away
+        self.changed_at = self._full_at = time.monotonic()
+        if away:
+            self.trim(MAX_REPLAY)
         self._changes.notify()
 
+    def trim(self, limit: int) -> None:
+        """Drop the oldest messages, until at most `limit` bytes are left."""
+        while self.bytes > limit:
+            self.take()
+            self.missed += 1
+
     def close(self, reason: str = "the client left") -> None:
+        """It gets no more messages, but may still read those that it has."""
         self.closed = self.closed or reason
         self._changes.notify()
 
+    def drop(self, reason: str) -> None:
+        """Close it, and free its inbox."""
+        self.close(reason)
+        self.trim(0)
+
     def put(self, message: Message) -> None:
+        self.changed_at = time.monotonic()
+        if not self._is_full():
+            self._full_at = self.changed_at
         self._inbox.append(message)
-        self._bytes += message.size + _OVERHEAD
-        while self._away and self._bytes > MAX_REPLAY:
-            self._take()
-            self.missed += 1
+        self._count(message, +1)
+        if self._away:
+            self.trim(MAX_REPLAY)
         self._changes.notify()
 
-    async def room(self) -> None:
-        """Wait until the inbox is no longer full, or give up on a client that has stopped reading."""
+    async def room(self, timeout: float | None = None) -> None:
+        """Wait until the inbox is no longer full, or give up on a client that has stopped reading.
+
+        Its time runs from when it stopped, so many such clients cost no longer than one.
+        """
+        timeout = timeout or PATIENCE
         while self._is_full():
-            taken = self._taken
-            await self._changes.until(lambda: not self._is_full(), PATIENCE)
-            if self._is_full() and self._taken == taken and not self.is_trusted:
-                self.close(f"this client read nothing for {PATIENCE:g} s, and was holding up the kernel")
+            left = max(self._read_at, self._full_at) + timeout - time.monotonic()
+            if left <= 0 and not self.is_trusted:
+                self.note_progress()
+                self.on_stall(f"this client read nothing for {timeout:g} s, and was holding up the kernel")
+            await self._changes.until(lambda: not self._is_full(), left if left > 0 else timeout)
 
     def _is_full(self) -> bool:
-        return self._bytes > MAX_INBOX and not self._away and not self.closed
+        return self.bytes > MAX_INBOX and not self._away and not self.closed
 
-    def _take(self) -> Message:
-        message = self._inbox.popleft()
-        self._bytes -= message.size + _OVERHEAD
-        self._taken += 1
-        self._changes.notify()
-        return message
+    def _count(self, message: Message, sign: int) -> None:
+        size = sign * (message.size + _OVERHEAD)
+        self.bytes += size
+        self.shared_bytes += size * (message.lane is Lane.IOPUB)
 
 
 class Clients:
@@ -87,10 +127,9 @@ class Clients:
 
     def __init__(self) -> None:
         self._clients: list[Client] = []
-        self._changes = waiting.Changes()
 
     def add(self, id: bytes | None = None) -> Client:
-        client = Client(self._changes, id)
+        client = Client(id)
         self._clients = [*self._open(), client]
         return client
 
@@ -104,9 +143,16 @@ class Clients:
             client.put(message)
         return recipients
 
+    def drop_full(self) -> None:
+        """Give up on every client that is holding the guest's output up, however lately it has read."""
+        for client in self._open():
+            if client.full_for is not None and not client.is_trusted:
+                client.on_stall("this client was so far behind that a cell could not be interrupted")
+
     def close(self, reason: str) -> None:
         for client in self._open():
             client.close(reason)
 
     def _open(self) -> list[Client]:
-        return [client for client in self._clients if not client.closed]
+        self._clients = [client for client in self._clients if not client.closed]
+        return self._clients

@@ -7,6 +7,7 @@ import msgspec
 from warmcell import text
 from warmcell.execution import Error, Event, Execution, Result
 from warmcell.kernel.activity import Status
+from warmcell.kernel.voice import RequestDropped
 from warmcell.message import Message
 from warmcell_guest.wire import MIB
 
@@ -64,7 +65,9 @@ class Collector:
                 execution.execution_count = message.read(_Reply).execution_count
             case "execute_reply":
                 self.replied, reply = True, message.read(_Reply)
-                if reply.status != "ok":
+                if reply.ename == RequestDropped.__name__ and self.begun:
+                    self.give_up_on_reply()
+                elif reply.status != "ok":
                     execution.status, execution.error = "error", reply.plain()
             case "stream":
                 return self._add_stream(message.read(_Stream))

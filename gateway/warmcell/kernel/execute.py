@@ -1,10 +1,18 @@
-"""Runs one cell for a caller that is not a Jupyter client."""
+"""Runs one cell for a caller that is not a Jupyter client.
+
+The work is a task of its own, which holds the kernel's turn until the cell is over. The caller waits for it
+only as long as its timeout allows. So the call is bounded, and yet no cell is left running with nobody to
+stop it.
+"""
 
 import asyncio
 import contextlib
+import errno
+
+import msgspec
 
 from warmcell import waiting
-from warmcell.errors import InvalidInput, KernelDead, LinkError, Unavailable, WarmcellError
+from warmcell.errors import GuestError, InvalidInput, KernelDead, Unavailable, WarmcellError
 from warmcell.execution import Error, Execution, Listener
 from warmcell.kernel import files, mail
 from warmcell.kernel.collector import Collector
@@ -16,8 +24,11 @@ from warmcell_guest import media
 from warmcell_guest.wire import Lane
 
 INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
-_START_PATIENCE = 10.0
+STOP_TIMEOUT = 15.0  # seconds past its timeout that a call waits for its cell to be stopped
+
+_LISTING_TIMEOUT = 2.0  # and after that, for the names of the cell's files
 _REPLY_PATIENCE = 3.0  # after `idle`
+_INTERRUPTS_BEFORE_BLAMING_CLIENTS = 2
 
 
 async def execute(
@@ -28,118 +39,170 @@ async def execute(
     store_history: bool = True,
     listener: Listener | None = None,
 ) -> Execution:
-    """Run `code` once earlier cells have finished. `timeout` counts from when it begins.
+    """Run `code` once earlier cells have finished. `timeout` counts from now, and so includes that wait.
 
-    A timeout, or cancelling this call, interrupts the cell; if that does not stop it, the kernel is
-    restarted. A slow `listener` slows the cell, and hears even what the Execution has no room for.
+    A timeout, or cancelling this call, interrupts the cell, or withdraws it if it has not been sent. If
+    interrupts do not stop it, the kernel is restarted. A slow `listener` slows the cell, and hears even
+    what the Execution has no room for.
     """
-    if kernel.turn.locked() and kernel.state is State.SUSPENDED:
-        await kernel.resume()  # the call ahead of us is frozen
-    async with kernel.turn:
-        # A notebook's cell may be running. Sent behind it, ours could neither be withdrawn nor interrupted.
+    call = _Call(kernel, {"code": code, "store_history": store_history}, listener)
+    try:
+        return await call.result(timeout)
+    finally:
+        call.leave()
+
+
+class _Call:
+    def __init__(self, kernel: Kernel, cell: dict[str, object], listener: Listener | None) -> None:
+        self._kernel = kernel
+        self._life = kernel.life
+        self._listener = listener
+        self._collector = Collector()
+        self._changes = waiting.Changes()
+        self._request: Message | None = None  # once it has been sent
+        self._watchers: list[asyncio.Task[None]] = []
+        self._failure: Exception | None = None  # the listener's
+        self._unread: str | None = None  # why the listener was given up on
+        self._must_stop = self._is_over = False
+        self._outcome = "will be interrupted as soon as the kernel can be reached"
+        self._work = waiting.spawn(self._run(cell), logged=False)
+        self._work.add_done_callback(lambda _: self._changes.notify())
+
+    async def result(self, timeout: float | None) -> Execution:
+        done = self._work.done
+        if await self._changes.until(done, timeout):
+            return self._report(self._work.result())
+        if not self._request:
+            return self._timed_out(timeout, "before the kernel was free, so the cell was not run")
+        was_running = not self._is_over
+        self._stop()
+        await self._changes.until(lambda: self._is_over or done() or self._is_out_of_reach(), STOP_TIMEOUT)
+        if self._is_over and not await self._changes.until(done, _LISTING_TIMEOUT):
+            self._collector.execution.truncated = True
+        execution = self._work.result() if done() else self._so_far()
+        if was_running:
+            return self._timed_out(timeout, f"and the cell {self._outcome}")
+        return self._report(execution)
+
+    def leave(self) -> None:
+        """The caller is done with us, one way or another."""
+        self._drop_listener()
+        if self._request:
+            self._stop()
+        else:
+            self._work.cancel()
+
+    def _report(self, execution: Execution) -> Execution:
+        if self._failure:
+            raise self._failure
+        if self._unread:
+            execution.status = "error"
+            execution.error = Error("OutputNotRead", f"{self._unread}, so the cell {self._outcome}")
+        return execution
+
+    def _so_far(self) -> Execution:
+        """A copy, since the work may go on after the caller has left."""
+        execution = self._collector.finish()
+        return msgspec.structs.replace(execution, results=list(execution.results))
+
+    def _timed_out(self, timeout: float | None, how: str) -> Execution:
+        execution = self._so_far()
+        message = f"the `timeout` of {timeout:g} s ran out {how}"
+        if waiting_for := self._kernel.life.waiting_for:
+            message += f"; the kernel is waiting for {waiting_for}"
+        traceback = execution.error.traceback if execution.error else []
+        execution.status, execution.error = "timeout", Error("TimeoutError", message, traceback)
+        return execution
+
+    async def _run(self, cell: dict[str, object]) -> Execution:
+        kernel = self._kernel
+        if kernel.turn.locked() and kernel.state is State.SUSPENDED:
+            await kernel.resume()  # the call ahead of us is frozen
+        async with kernel.turn:
+            await self._wait_until_free()
+            await self._changed_files()  # what came before is not this cell's
+            self._client = kernel.clients.add()
+            self._client.on_stall = self._give_up_on_listener
+            try:
+                await self._send(cell)
+                await self._changes.until(lambda: self._has_ended() or self._must_stop)
+                if not self._has_ended():
+                    await self._stop_cell()
+                self._is_over = True
+                self._changes.notify()
+                return await self._conclude()
+            finally:
+                self._client.close()
+                for watcher in self._watchers:
+                    watcher.cancel()
+
+    async def _wait_until_free(self) -> None:
+        """A notebook's cell may be running. Sent behind it, ours could not be withdrawn or interrupted."""
+        kernel = self._kernel
         await kernel.recovered()
         await kernel.resume()
         life = kernel.life
         while not await life.link.changes.until(lambda: not life.activity.occupied or life.over, 1):
             pass
         await kernel.recovered()
-        await _changed(kernel)
-        run = _Run(kernel, listener)
+
+    async def _changed_files(self) -> list[str]:
         try:
-            return await run.run({"code": code, "store_history": store_history}, timeout)
-        except (asyncio.CancelledError, Exception):
-            await waiting.uninterrupted(run.abandon())
-            raise
-        finally:
-            run.close()
+            return sorted({change.path async for change in all_changes(lambda: files.changed(self._kernel))})
+        except GuestError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if self._request:
+                self._collector.execution.stderr += (
+                    f"The host's disk cannot take this kernel's files yet ({error}). "
+                    "They are kept in the kernel, and saved once there is room.\n"
+                )
+            return []
 
-
-async def _changed(kernel: Kernel) -> list[str]:
-    return sorted({change.path async for change in all_changes(lambda: files.changed(kernel))})
-
-
-class _Run:
-    def __init__(self, kernel: Kernel, listener: Listener | None) -> None:
-        self._kernel = kernel
-        self._life = kernel.life
-        self._listener = listener
-        self._client = kernel.clients.add()
-        self._collector = Collector()
-        self._changes = waiting.Changes()
-        self._tasks: list[asyncio.Task[None]] = []
-        self._sent: Message | None = None
-
-    async def run(self, cell: dict[str, object], timeout: float | None) -> Execution:
+    async def _send(self, cell: dict[str, object]) -> None:
         content = {**cell, "silent": False, "allow_stdin": False, "stop_on_error": False}
-        request = Message.new(
-            Lane.SHELL,
-            "execute_request",
-            content,
-            session=self._client.id.decode(),
-            metadata={media.WANTS_DATA: True},
-        )
+        session, metadata = self._client.id.decode(), {media.WANTS_DATA: True}
+        request = Message.new(Lane.SHELL, "execute_request", content, session=session, metadata=metadata)
         await mail.send(self._kernel, self._client, request)
-        self._sent, self._life = request, self._kernel.life
+        self._request, self._life = request, self._kernel.life
         self._listen()
 
-        # A kernel that is stuck, and not just behind another client's cell, must not outlast the timeout.
-        while not await self._changes.until(lambda: self._collector.begun or self._ended(), _START_PATIENCE):
-            if timeout and not self._life.activity.working:
-                break
-        if not await self._changes.until(self._ended, timeout):
-            return await self._time_out(timeout or 0)
-        return await self._conclude()
-
-    async def abandon(self) -> None:
-        if self._sent:
-            self._drop_listener()
-            with contextlib.suppress(WarmcellError):
-                await self._stop_cell()
-
-    def close(self) -> None:
-        self._client.close()
-        for task in self._tasks:
-            task.cancel()
-
     def _listen(self) -> None:
-        assert self._sent is not None
-        for task in self._tasks:
-            task.cancel()
-        self._tasks = [
-            asyncio.create_task(work) for work in (self._collect(self._sent), self._await_end_of_life())
+        assert self._request is not None
+        for watcher in self._watchers:
+            watcher.cancel()
+        self._watchers = [
+            asyncio.create_task(work) for work in (self._collect(self._request), self._await_end_of_life())
         ]
-        for task in self._tasks:
-            task.add_done_callback(lambda _: self._changes.notify())
-
-    def _drop_listener(self) -> None:
-        """It may have failed, or be so slow that it hides the cell's end from us."""
-        if self._listener:
-            self._listener = None
-            self._listen()
-
-    def _ended(self) -> bool:
-        return any(task.done() for task in self._tasks)
+        for watcher in self._watchers:
+            watcher.add_done_callback(lambda _: self._changes.notify())
 
     async def _collect(self, request: Message) -> None:
         collector = self._collector
         while not (collector.idle and collector.replied):
             try:
-                message = await asyncio.wait_for(
-                    self._client.receive(), _REPLY_PATIENCE if collector.idle else None
-                )
+                async with asyncio.timeout(_REPLY_PATIENCE if collector.idle else None):
+                    message = await self._client.receive()
             except TimeoutError:
                 collector.give_up_on_reply()
                 return
             if not message:
                 return
             if message.parent_id == request.id:
-                try:
-                    event = collector.add(message)
-                except InvalidInput:
-                    event, collector.execution.truncated = None, True
-                self._changes.notify()
-                if event and self._listener:
-                    await self._listener(event)
+                await self._hear(message)
+
+    async def _hear(self, message: Message) -> None:
+        try:
+            event = self._collector.add(message)
+        except InvalidInput:
+            event, self._collector.execution.truncated = None, True
+        self._changes.notify()
+        if event and self._listener:
+            try:
+                await self._listener(event)
+            except Exception as error:
+                self._failure, self._listener = error, None
+                self._stop()
 
     async def _await_end_of_life(self) -> None:
         kernel = self._kernel
@@ -147,47 +210,66 @@ class _Run:
             lambda: kernel.life is not self._life or kernel.state is State.DEAD or kernel.retired
         )
 
+    def _has_ended(self) -> bool:
+        return any(watcher.done() for watcher in self._watchers)
+
+    def _is_behind_another(self) -> bool:
+        """Whether another client's cell has slipped in ahead. That one is not ours to stop."""
+        return not self._collector.begun and bool(self._life.activity.working) and not self._has_ended()
+
+    def _is_out_of_reach(self) -> bool:
+        return self._is_behind_another() or bool(self._life.waiting_for)
+
+    def _stop(self) -> None:
+        self._must_stop = True
+        self._changes.notify()
+
+    def _drop_listener(self) -> None:
+        """It may be so slow that it hides the cell's end from us."""
+        if self._listener:
+            self._listener = None
+            if self._request and not self._has_ended():
+                self._listen()
+
+    def _give_up_on_listener(self, reason: str) -> None:
+        if self._listener:
+            self._unread = reason.replace("this client", "the caller")
+            self._drop_listener()
+            self._stop()
+
+    async def _stop_cell(self) -> None:
+        """It takes several tries, since ipykernel loses an interrupt that comes just before a cell begins."""
+        while self._is_behind_another():
+            await asyncio.sleep(0.05)
+        for attempt in range(1, INTERRUPTS + 1):
+            if not self._collector.idle:
+                with contextlib.suppress(WarmcellError):
+                    await self._kernel.signal()
+            if await self._changes.until(self._has_ended, 1):
+                break
+            self._drop_listener()
+            if attempt >= _INTERRUPTS_BEFORE_BLAMING_CLIENTS:
+                self._kernel.clients.drop_full()  # the cell may have stopped, behind output that they hold up
+        if self._has_ended() or self._collector.idle:
+            await self._changes.until(self._has_ended)
+            self._outcome = "was interrupted"
+            return
+        self._outcome = "would not stop, so the kernel is being restarted and its variables are lost"
+        try:
+            await self._kernel.restart()
+        except WarmcellError as error:
+            self._outcome = f"would not stop, and the kernel could not be restarted: {error}"
+        else:
+            self._outcome = "would not stop, so the kernel was restarted and its variables are lost"
+
     async def _conclude(self) -> Execution:
-        if self._tasks[0].done():
-            self._tasks[0].result()  # what the listener raised is the caller's
         execution = self._collector.finish()
         if self._collector.idle and self._collector.replied:
-            with contextlib.suppress(KernelDead, LinkError, Unavailable):
-                execution.files = await _changed(self._kernel)
+            with contextlib.suppress(KernelDead, Unavailable):
+                execution.files = await self._changed_files()
         elif self._kernel.retired:
             raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:
             cause = self._life.over or self._client.closed
             execution.status, execution.error = "died", Error("KernelDead", f"the kernel has ended: {cause}")
         return execution
-
-    async def _time_out(self, timeout: float) -> Execution:
-        stopped = await self._stop_cell()
-        execution = await self._conclude()
-        outcome = (
-            "was interrupted"
-            if stopped
-            else "would not stop, so the kernel was restarted and its variables are lost"
-        )
-        traceback = execution.error.traceback if execution.error else []
-        execution.status = "timeout"
-        execution.error = Error(
-            "TimeoutError", f"the cell ran for its `timeout` of {timeout:g} s and {outcome}", traceback
-        )
-        return execution
-
-    async def _stop_cell(self) -> bool:
-        """Say whether an interrupt was enough. ipykernel loses one that comes just before a cell begins."""
-        while not (self._collector.begun or self._ended()) and self._life.activity.working:
-            await asyncio.sleep(0.05)  # another client's cell slipped in ahead, and is not ours to stop
-        for _ in range(INTERRUPTS):
-            if self._ended() or self._collector.idle:
-                await self._changes.until(self._ended, 2 * _REPLY_PATIENCE)
-                return True
-            with contextlib.suppress(KernelDead, LinkError):
-                await self._kernel.signal()
-            if await self._changes.until(self._ended, 1):
-                return True
-            self._drop_listener()
-        await self._kernel.restart()
-        return False

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -49,7 +49,15 @@ async def entries(kernel: Kernel, path: str) -> list[Entry]:
 async def remove(kernel: Kernel, path: str) -> None:
     with _about(path := workspace.relative(path)):
         async with kernel.awake() as link:
-            await link.call("remove_file", path=path)
+            is_durable = await link.ask("remove_file", bool | None, path=path)
+    await _make_durable(kernel, is_durable)
+
+
+async def _make_durable(kernel: Kernel, is_durable: bool | None) -> None:
+    """The agent of release e38898d answers before its change is on the disk."""
+    if not is_durable:
+        async with kernel.awake() as link:
+            await link.call("flush")
 
 
 class _Transfer:
@@ -66,7 +74,7 @@ class _Transfer:
 
         await waiting.uninterrupted(close())
 
-    async def _call(self, name: str, *data: bytes, **arguments: object) -> None:
+    async def _call(self, name: str, *data: bytes, **arguments: Any) -> None:
         with _about(self._path):
             async with self._kernel.awake() as link:
                 await link.call(name, *data, handle=self._handle, **arguments)
@@ -106,13 +114,14 @@ class Download(_Transfer):
 
 
 class Upload(_Transfer):
-    """The file appears, whole, at `publish`. Always `close` it."""
+    """The file appears at `publish`, whole and on the disk. Always `close` it."""
 
     def __init__(self, kernel: Kernel, path: str) -> None:
         super().__init__(kernel, workspace.relative(path))
         self._buffer = bytearray()
 
     async def open(self) -> None:
+        self._kernel.life.require_disk()
         await self._call("create_file")
 
     async def write(self, data: bytes) -> None:
@@ -122,7 +131,10 @@ class Upload(_Transfer):
 
     async def publish(self) -> None:
         await self._send()
-        await self._call("publish_file", path=self._path)
+        with _about(self._path):
+            async with self._kernel.awake() as link:
+                is_durable = await link.ask("publish_file", bool | None, handle=self._handle, path=self._path)
+        await _make_durable(self._kernel, is_durable)
 
     async def _send(self) -> None:
         chunk = bytes(self._buffer[:FILE_CHUNK])
@@ -148,7 +160,7 @@ async def read(kernel: Kernel, path: str, sink: Sink | None) -> int | None:
         size = await download.open()
         if sink:
             async for data in download.chunks():
-                sink(data)
+                await waiting.resolved(sink(data))
         return size
     finally:
         await download.close()

@@ -15,7 +15,7 @@ Meter = Callable[[], Awaitable[float]]  # reads the guest's CPU seconds
 
 
 def is_idle(life: Life, period: float) -> bool:
-    return life.activity.quiet_for >= period and not life.activity.occupied
+    return life.activity.quiet_for >= period and not life.occupied
 
 
 async def is_computing(meter: Meter, interval: float) -> bool:
@@ -42,12 +42,11 @@ async def doze_when_quiet(life: Life) -> None:
     def is_used() -> bool:
         return life.link.traffic != before
 
-    while not life.over:
-        before = life.link.traffic
-        await asyncio.sleep(DOZE_AFTER)
-        if life.machine and not life.activity.occupied and not is_used():
-            with life.machine.dozing():
-                await life.link.changes.until(lambda: is_used() or life.over)
+    before = life.link.traffic
+    await asyncio.sleep(DOZE_AFTER)
+    if life.machine and not life.occupied and not is_used():
+        with life.machine.dozing():
+            await life.link.changes.until(lambda: is_used() or life.over)
 
 
 async def wait_for_a_pause(life: Life) -> None:

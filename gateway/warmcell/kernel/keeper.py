@@ -1,8 +1,13 @@
 """What a Kernel needs from whoever holds many of them."""
 
 import contextlib
+import shutil
 import time
 from collections.abc import Iterator
+from pathlib import Path
+
+from warmcell import waiting
+from warmcell.kernel.memento import Memento
 
 
 class Keeper:
@@ -16,8 +21,16 @@ class Keeper:
     def release(self) -> None:
         """Called when it no longer has one. Idempotent."""
 
-    async def keep(self) -> None:
+    def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Entered around each start and resume, so that a crowd of them can be made to queue."""
+        return contextlib.nullcontext()
+
+    async def keep(self, memento: Memento) -> None:
         """Called when it has a new snapshot, which is kept only if this succeeds."""
+
+    async def remove(self, folder: Path) -> None:
+        """Called once it has been stopped, to remove its files."""
+        await waiting.in_thread(shutil.rmtree, folder, True)
 
     def observe(self, step: str, seconds: float) -> None:
         """Called after each start, resume, suspend and execute."""

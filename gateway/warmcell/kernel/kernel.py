@@ -2,22 +2,25 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-import shutil
 import signal
+import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Self, TypeVar
 
+import msgspec
+
 from warmcell import waiting
-from warmcell.errors import KernelDead, LinkError, Unavailable, WarmcellError
+from warmcell.errors import KernelDead, LinkError, Unavailable, WarmcellError, on_host
 from warmcell.image.template import Template
 from warmcell.kernel import idle
 from warmcell.kernel import memento as mementos
 from warmcell.kernel.clients import Clients
 from warmcell.kernel.keeper import Keeper
-from warmcell.kernel.life import Life
+from warmcell.kernel.life import HALT_PATIENCE, Life
 from warmcell.kernel.lifecycle import MOVES, State
 from warmcell.kernel.memento import Memento, Renewal
 from warmcell.machine import scratch
@@ -83,19 +86,19 @@ class Kernel:
 
     @property
     def in_use(self) -> bool:
-        return self._lock.locked() or self.turn.locked() or self.life.activity.occupied
+        return self._lock.locked() or self.turn.locked() or self.life.occupied
 
     async def start(self) -> None:
         """If this fails or is cancelled, nothing is left behind."""
-        await self._first(self._begin)
+        await self._first(self._begin, queue=self.life.machine is None)
 
     async def stand_by(self) -> None:
         """Get as far as a kernel can with no identity, so that `start` is quick. Fails as `start` does."""
-        await self._first(self.life.stand_by)
+        await self._first(self.life.stand_by, queue=True)
 
     async def warm_up(self) -> None:
         """After `stand_by`: run the recipe's `on_spare` hook. Fails as `start` does."""
-        await self._first(self.life.warm_up)
+        await self._first(self.life.warm_up, queue=False)
 
     def revive(self, memento: Memento | None) -> None:
         """Instead of `start`: take up what is in the folder. With no memento, only the files are there."""
@@ -111,7 +114,7 @@ class Kernel:
                 await self._settle(grace)
                 await self._suspend()
 
-        await self._step(step)
+        await self._step(step, "suspend")
 
     async def suspend_if_idle(self, period: float) -> bool:
         life = self.life
@@ -120,14 +123,13 @@ class Kernel:
             # Only now can nothing be sent: a message may have come while we waited for the lock.
             if life is not self.life or self.state is not State.RUNNING or not idle.is_idle(life, period):
                 return False
-            life.activity.pending.clear()  # ipykernel has dropped these without a word
             await self._suspend()
             return True
 
-        return await self._step(step)
+        return await self._step(step, "suspend")
 
     async def resume(self) -> None:
-        await self._step(self._wake)
+        await self._step(self._wake, "resume")
 
     async def recovered(self) -> None:
         """Wait, if it has died and is about to be restarted."""
@@ -147,13 +149,14 @@ class Kernel:
             self.require_present()
             if if_dead and self.state is not State.DEAD:
                 return
+            await self._save_files()
             await self._keeper.admit()
             self._move(State.STARTING)
             await self.life.halt(RESTART_GRACE)
-            self.life, self.memory_lost = self._new_life(), False
-            await self._begin()
+            self.memory_lost &= if_dead  # whoever asks for a restart needs no telling
+            await self._begin(new_life=True)
 
-        await self._step(step)
+        await self._step(step, "restart")
 
     async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> Memento:
         """Fill `folder` for `revive` or `replace_with`. A suspended kernel is not woken."""
@@ -166,53 +169,68 @@ class Kernel:
             async with self._mortal():
                 return await self.life.copy_to(folder, kernel_id, renewal)
 
-        return await self._step(step)
+        return await self._step(step, "copy")
 
     async def replace_with(self, memento: Memento, folder: Path) -> None:
-        """Drop this life and its files for the suspended one in `folder`, which is used up."""
+        """Drop this life and its files for the suspended one in `folder`, a subfolder of ours.
+
+        Nothing is given up until the new state has been recorded. From then on it stands,
+        and whatever cuts the rest short only leaves its files to be moved later.
+        """
+        memento = msgspec.structs.replace(memento, staged_in=folder.name)
 
         async def step() -> None:
             self.require_present()
+            await self._install()
+            await self._keeper.keep(memento)
             self._move(State.STARTING)
-            await self.life.end()
+            await self.life.let_go()
             self._tell_cells(KernelDead("the kernel was rolled back"))
-            try:
-                await waiting.in_thread(mementos.move, memento, folder, self.folder)
-            except OSError as error:
-                self._die(f"it could not be rolled back: {error.strerror}", 1)
-                raise self._obituary() from error
             self.revive(memento)
-            await self._keeper.keep()
+            with contextlib.suppress(OSError):
+                await self._install()
 
-        await self._step(step)
+        await self._step(step, "roll back")
 
     async def halt(self, grace: float = 0) -> None:
         """End this life, but keep the files for a restart. A suspended kernel is not woken."""
 
         async def step() -> None:
             if self.state is not State.DEAD and not self.retired:
+                self.life.require_disk()
+                await self._install()
                 await self.life.halt(grace)
                 self._die("it was shut down", 0)
 
-        await self._step(step)
+        await self._step(step, "shut down")
 
-    async def retire(self) -> None:
-        """Leave the kernel on disk: suspended at once, or failing that, with its files written."""
+    async def retire(self) -> str | None:
+        """Leave the kernel on disk, suspended at once. If it loses its memory instead, say why."""
 
-        async def step() -> None:
+        async def step() -> str | None:
+            loss = None
             try:
                 if self.state is State.RUNNING:
                     await self._suspend()
-            except WarmcellError as error:
-                log.error("kernel %s loses its memory: %s", self.id, error)
+            except Exception as error:
+                loss = str(error)
                 await self.life.halt(RESTART_GRACE)
             self.retired = True
             self._watch()
             await self.life.let_go()
             self.clients.close("the gateway is stopping")
             self.changes.notify()
+            return loss
 
-        await self._step(step)
+        async def stop_waiting_for_room(life: Life) -> None:
+            await life.link.changes.until(lambda: life.waiting_for)
+            life.link.close(f"it was waiting for {life.waiting_for}")
+
+        watcher = waiting.spawn(stop_waiting_for_room(self.life))
+        try:
+            return await self._step(step, "suspend")
+        finally:
+            watcher.cancel()
 
     async def stop(self) -> None:
         """End the kernel and remove its files, without waiting for the guest. Idempotent."""
@@ -222,17 +240,19 @@ class Kernel:
             if self.state is not State.DEAD:
                 self._die("it was stopped", 0)
             self.clients.close("the kernel was stopped")
-            await waiting.in_thread(shutil.rmtree, self.folder, True)
             self.changes.notify()
+            await self._keeper.remove(self.folder)
 
         self.stopped = True
         self.life.link.close("it was stopped")  # fails whichever step is waiting for the guest
-        await self._step(step)
+        await self._step(step, "stop")
 
     async def cpu_seconds(self) -> float:
         """Of the user's processes, while it is running. Asking neither wakes it nor counts as use."""
         async with self.held():
-            return await self.life.link.ask("cpu_seconds", float) if self.state is State.RUNNING else 0
+            if self.state is not State.RUNNING:
+                return 0
+        return await self.life.link.ask("cpu_seconds", float)
 
     async def signal(self, number: int = signal.SIGINT) -> None:
         """Signal the kernel's process group. Interrupting a kernel that sleeps between cells does nothing."""
@@ -244,46 +264,65 @@ class Kernel:
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         """Until the block ends the kernel stays as it is, unless the block calls this to wake it."""
+
+        async def wake() -> None:
+            if self.state is State.SUSPENDED:
+                with self._doing("resume"):
+                    await waiting.uninterrupted(self._wake())
+
         async with self._lock:
             self._require_alive()
-            yield lambda: waiting.uninterrupted(self._wake())
+            yield wake
 
     @contextlib.asynccontextmanager
     async def awake(self) -> AsyncIterator[Link]:
-        """The Link, for short calls to the agent."""
+        """The Link, for one call to the agent, which must be the first thing that the block awaits.
+
+        The lock is not held while the agent works, so a slow call holds up no message and no interrupt.
+        A suspend waits for its answer.
+        """
         async with self.held() as wake:
             await wake()
-            self.life.activity.touch()
-            try:
-                yield self.life.link
-            except LinkError as error:
-                raise KernelDead(f"the kernel has ended: {error}") from error
+        self.life.activity.touch()
+        try:
+            yield self.life.link
+        except LinkError as error:
+            raise KernelDead(f"the kernel has ended: {error}") from error
 
     def say(self, *messages: Message) -> None:
         for message in messages:
             self.clients.deliver(message)
 
-    async def _step(self, step: Callable[[], Awaitable[T]]) -> T:
+    async def _step(self, step: Callable[[], Awaitable[T]], verb: str) -> T:
         async def locked() -> T:
             async with self._lock:
-                return await step()
+                with self._doing(verb):
+                    return await step()
 
         return await waiting.uninterrupted(locked())
 
-    async def _first(self, step: Callable[[], Awaitable[None]]) -> None:
+    def _doing(self, verb: str) -> contextlib.AbstractContextManager[None]:
+        return on_host(f"{verb} the kernel")
+
+    async def _first(self, step: Callable[[], Awaitable[None]], *, queue: bool) -> None:
         try:
             await self._keeper.admit()
-            await self._step(step)
+            async with self._keeper.turn_to_start() if queue else contextlib.nullcontext():
+                await self._step(step, "start")
         except BaseException:
             await self.stop()
             raise
 
-    async def _begin(self) -> None:
+    async def _begin(self, *, new_life: bool = False) -> None:
+        """With `new_life`, in the place of one that has ended. That waits its turn among other starts."""
         try:
-            if self.stopped:
-                raise KernelDead("it was stopped")
-            with self._keeper.timing("start"):
-                await self.life.begin(self.env, self.share_with)
+            async with self._keeper.turn_to_start() if new_life else contextlib.nullcontext():
+                if self.stopped:
+                    raise KernelDead("it was stopped")
+                with self._doing("start"), self._keeper.timing("start"):
+                    if new_life:
+                        self.life = self._new_life()
+                    await self.life.begin(self.env, self.share_with)
         except Exception as error:
             await self.life.end()
             self._die(f"it could not start: {error}", 1)
@@ -293,9 +332,22 @@ class Kernel:
         # ipykernel said this once, before the snapshot, and Jupyter Server relies on hearing it.
         self.say(self.life.voice.status("starting"), self.life.voice.status("idle"))
 
+    async def _save_files(self) -> None:
+        """Before a restart, which is refused if the host's disk cannot take what the guest has written."""
+        await self._install()
+        if self.state is State.RUNNING:
+            with contextlib.suppress(LinkError):  # then there is nothing more to save
+                await self.life.flush(HALT_PATIENCE)
+
+    async def _install(self) -> None:
+        if self.life.memento:
+            await waiting.in_thread(mementos.install, self.life.memento, self.folder)
+
     async def _settle(self, grace: float) -> None:
         life = self.life
-        await life.link.changes.until(lambda: not life.activity.pending or life.over, grace)
+        await life.link.changes.until(
+            lambda: not life.activity.pending or life.over or life.waiting_for, grace
+        )
 
     async def _suspend(self) -> None:
         async with self._mortal():
@@ -310,14 +362,17 @@ class Kernel:
         await self._keeper.admit()
         if not self.life.memento:
             self._move(State.STARTING)
-            await self._begin()
+            await self._begin(new_life=True)
             return
         try:
-            async with self._mortal():
+            async with self._keeper.turn_to_start():
                 with self._keeper.timing("resume"):
                     await self.life.resume()
-        except WarmcellError:
+        except Exception:
             self._keeper.release()
+            if not self.stopped and await self._bury():
+                self.memory_lost = True
+            self._require_alive()
             raise
         self._move(State.RUNNING)
 
@@ -362,11 +417,17 @@ class Kernel:
             watcher.cancel()
         self._watchers = []
         if self.state is State.RUNNING and not self.retired:
-            self._watchers.append(waiting.spawn(self._watch_for_death(self.life)))
-            self._watchers.append(waiting.spawn(self._shed_when_quiet(self.life)))
-            self._watchers.append(waiting.spawn(idle.doze_when_quiet(self.life)))
-            if self.idle_suspend:
-                self._watchers.append(waiting.spawn(self._suspend_when_idle(self.life)))
+            chores = {
+                "tidy up after": self._watch_for_death,
+                "give back the memory of": self._shed_when_quiet,
+                "set the clock of": self._set_clock_after_a_pause,
+                "slow down": idle.doze_when_quiet,
+                **({"suspend": self._suspend_when_idle} if self.idle_suspend else {}),
+            }
+            self._watchers = [
+                waiting.repeat(functools.partial(chore, self.life), f"{verb} kernel {self.id}")
+                for verb, chore in chores.items()
+            ]
 
     async def _watch_for_death(self, life: Life) -> None:
         async def step() -> None:
@@ -374,31 +435,32 @@ class Kernel:
                 await self._bury()
 
         await life.link.changes.until(lambda: life.over)
-        await self._step(step)
+        await self._step(step, "end")
 
     async def _suspend_when_idle(self, life: Life) -> None:
-        while not life.over:
-            try:
-                await idle.wait_until_idle(life, self.cpu_seconds, self.idle_suspend)
-                await self.suspend_if_idle(self.idle_suspend)
-            except (LinkError, KernelDead):
-                return
-            except WarmcellError as error:
-                log.warning("kernel %s could not be suspended: %s", self.id, error)
-                life.activity.touch()
+        try:
+            await idle.wait_until_idle(life, self.cpu_seconds, self.idle_suspend)
+            await self.suspend_if_idle(self.idle_suspend)
+        except (LinkError, KernelDead):
+            await self.changes.until(lambda: False)  # its death is about to cancel us
+        except WarmcellError:
+            life.activity.touch()  # so that the next try is a whole period away
+            raise
 
     async def _shed_when_quiet(self, life: Life) -> None:
         async def step() -> None:
-            if life is self.life and self.state is State.RUNNING and not life.activity.occupied:
+            if life is self.life and self.state is State.RUNNING and not life.occupied:
                 async with self._mortal():
                     await life.shed_freed_memory()
 
-        while not life.over:
-            await idle.wait_for_a_pause(life)
-            try:
-                await self._step(step)
-            except (WarmcellError, OSError) as error:
-                log.warning("kernel %s could not give back memory: %s", self.id, error)
+        await idle.wait_for_a_pause(life)
+        await self._step(step, "move")
+
+    async def _set_clock_after_a_pause(self, life: Life) -> None:
+        await life.link.changes.until(lambda: life.waiting_for)
+        await life.link.changes.until(lambda: not life.waiting_for)
+        async with self.awake() as link:
+            await link.call("wake", now_ns=time.time_ns())
 
     def _new_life(self, memento: Memento | None = None) -> Life:
         return Life(self.id, self.template, self.folder, self.clients, self._keeper, memento)

@@ -9,36 +9,46 @@ import copy
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from warmcell import waiting
-from warmcell.errors import GuestError, HostError, IntegrityError, InvalidInput, LinkError
+from warmcell.errors import (
+    GuestError,
+    HostError,
+    IntegrityError,
+    LinkError,
+    Unavailable,
+    on_host,
+)
 from warmcell.image import identity, warmup
 from warmcell.image.template import Template
 from warmcell.kernel import memento as mementos
 from warmcell.kernel.activity import Activity
-from warmcell.kernel.clients import Client, Clients
+from warmcell.kernel.clients import Clients
 from warmcell.kernel.keeper import Keeper
 from warmcell.kernel.memento import DISK, SPARE, Memento, Renewal
+from warmcell.kernel.relay import JUPYTER_LANES, Relay
 from warmcell.kernel.voice import Voice
 from warmcell.machine.base import Machine, State
-from warmcell.machine.link import Link
-from warmcell.message import Message
-from warmcell_guest.media import FILE_REQUEST
-from warmcell_guest.wire import MIB, Lane, Parts
+from warmcell.machine.link import MAX_WAIT, Link
+from warmcell_guest.wire import MIB
 
 if TYPE_CHECKING:
-    from warmcell.kernel.snapshot import Snapshot
+    from warmcell.kernel.snapshot import Contents, Snapshot, Unsent
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_HALT_PATIENCE = 10.0
+HALT_PATIENCE = 10.0  # seconds that a guest may show no sign of life before it is ended without its help
+
 _WORTH_SHEDDING = 64 * MIB
-_JUPYTER_LANES = [lane for lane in Lane if lane is not Lane.AGENT]
+_RECONNECT_DELAY = 0.1
 
 
 class Life:
@@ -52,7 +62,7 @@ class Life:
         memento: Memento | None = None,
     ) -> None:
         """With a `memento`, it is a suspended life. Otherwise it has yet to begin."""
-        self.link = Link()
+        self.link = Link(self._cpu_seconds, lambda: bool(self.waiting_for))
         self.activity = Activity(lambda seconds: keeper.observe("execute", seconds))
         self.voice = Voice(template.kernel_info)
         self.machine: Machine | None = None
@@ -63,7 +73,7 @@ class Life:
         self._used_disk = memento.used_disk if memento else (folder / DISK).exists()
         self._clients = clients
         self._keeper = keeper
-        self._relays: list[asyncio.Task[None]] = []
+        self._relay = Relay(self.link, self.activity, clients, self.voice)
         if memento:
             self.voice.session = memento.session
             self.activity.pending, self.activity.comms = copy.deepcopy((memento.pending, memento.comms))
@@ -72,6 +82,17 @@ class Life:
     def over(self) -> str | None:
         """Why this life cannot go on, if it cannot."""
         return self.link.exit.explanation if self.link.exit else self.link.fault
+
+    @property
+    def occupied(self) -> bool:
+        """Whether ipykernel or the agent is at work on a request."""
+        return self.activity.occupied or self.link.is_serving_calls
+
+    @property
+    def waiting_for(self) -> str | None:
+        """What the guest is paused for, if it is."""
+        cause = self.machine and self.machine.disk_error
+        return f"the host's disk ({cause})" if cause else None
 
     @property
     def suspended_bytes(self) -> int:
@@ -97,38 +118,88 @@ class Life:
     async def suspend(self) -> None:
         """If this fails and the life is not `over`, the guest is running again."""
         async with self._stopped() as state:
+            memento = await self._write(state, self._unsent(), self._folder, self._kernel_id)
             try:
-                self.memento = await self._write(state, self._folder, self._kernel_id)
-                await self._keeper.keep()
+                await self._keeper.keep(memento)
             except Exception:
-                await self._discard_snapshot()
+                await waiting.in_thread(mementos.discard, memento, self._folder)
                 raise
+            self.memento = memento
+            self._relay.stop()
             await self._kill_machine()
+        self.link.reset()
 
     async def resume(self) -> None:
-        """If this fails and the life is not `over`, it is still suspended, and can be tried again."""
+        """If this fails and the life is not `over`, it is still suspended, and can be tried again.
+
+        The snapshot is given up only once the guest has answered. Until then no client's message
+        crosses the Link either way, so a guest that fails and has not written to its disks never ran.
+        """
         assert self.memento is not None
-        renewal = self.memento.renewal
-        self.machine = await self._template.restore(self._disks, await self._read())
-        with self._fatal():
-            await self._discard_snapshot()
+        memento = self.memento
+        session = self.voice.session if memento.renewal == "none" else str(uuid.uuid4())
+        with contextlib.closing(await self._read()) as contents:
+            stamp = await waiting.in_thread(mementos.stamp_disks, self._folder)
+            self._attach(await self._template.restore(self._disks, contents))
+        try:
+            await waiting.in_thread(mementos.withdraw, memento, self._folder)
             await self._go_on()
-            if renewal != "none":
-                self.voice = Voice(self._template.kernel_info)
-                await identity.renew(
-                    self.link, session=self.voice.session, keep_random_state=renewal != "all"
-                )
-            await self._resume_hook()
+            if memento.renewal != "none":
+                await identity.renew(self.link, session=session, keep_random_state=memento.renewal != "all")
+        except Exception as error:
+            await self._kill_machine()
+            if await waiting.in_thread(mementos.reinstate, memento, self._folder, stamp):
+                self.link.reset()
+            else:
+                self.link.close(f"it could not be resumed: {error}")
+            raise
+        self.memento, self.voice.session = None, session
         self._attend()
+        await self._resume_hook()
+        for lane, parts in contents.unsent:
+            self.link.send(lane, parts)
+        await waiting.in_thread(mementos.discard, memento, self._folder)
 
     async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> Memento:
         """Leave in `folder` this life as it is now, suspended, for the kernel `kernel_id`. It goes on."""
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(_writing("the copy"))
-            state = await (self._read() if self.memento else stack.enter_async_context(self._stopped()))
-            written = await self._write(state, folder, kernel_id)
+            if self.memento:
+                contents = stack.enter_context(contextlib.closing(await self._read()))
+                written = await self._write(contents, contents.unsent, folder, kernel_id)
+            else:
+                state = await stack.enter_async_context(self._stopped())
+                written = await self._write(state, self._unsent(), folder, kernel_id)
             await waiting.in_thread(mementos.copy_disks, self._folder, folder)
         return msgspec.structs.replace(written, renewal=renewal)
+
+    async def check(self, memento: Memento, folder: Path) -> None:
+        """Refuse a copy of this kernel, in `folder`, that could not be resumed."""
+        self._require_template(memento)
+        await self._template.verify()
+        await waiting.in_thread(mementos.check_disks, memento, folder)
+        await waiting.in_thread(self._snapshot(folder, self._kernel_id, memento.salt).verify)
+
+    async def flush(self, patience: float | None = None) -> None:
+        """Bring the disk up to date. Rather than wait for room on the host's disk, this fails."""
+        self.require_disk()
+        flushing = asyncio.create_task(self.link.call("flush", patience=patience))
+        flushing.add_done_callback(lambda _: self.link.changes.notify())
+        try:
+            await self.link.changes.until(lambda: flushing.done() or self.waiting_for)
+            if not flushing.done():
+                self.require_disk()
+            await flushing
+        except GuestError as error:
+            raise HostError(f"cannot write the kernel's files to the host's disk ({error})") from error
+        finally:
+            flushing.cancel()
+
+    def require_disk(self) -> None:
+        if self.waiting_for:
+            raise Unavailable(
+                f"the kernel is paused, waiting for {self.waiting_for}; free some space, and it goes on",
+                "disk",
+            )
 
     async def shed_freed_memory(self) -> None:
         """Go on in a new machine, if much of ours is memory that the guest has freed.
@@ -144,25 +215,26 @@ class Life:
         async with self._stopped(hooks=False) as state:
             new = await self._template.restore(self._disks, state)
             await self._kill_machine()
-            self.machine = new
+            self._attach(new)
 
     async def halt(self, grace: float) -> None:
         """Bring the disk up to date, if the guest is awake and answers, and then `end`."""
         if self.machine and not self.over:
-            with contextlib.suppress(LinkError, GuestError, TimeoutError):
-                async with asyncio.timeout(grace + _HALT_PATIENCE):
-                    await self.link.call("halt", grace=grace)
+            with contextlib.suppress(LinkError, GuestError, Unavailable):
+                await self.link.call("halt", grace=grace, patience=grace + HALT_PATIENCE)
         await self.end()
 
     async def end(self) -> None:
+        """End the guest and free its snapshot, and leave the disks for a restart."""
         await self.let_go()
-        await self._discard_snapshot()
+        if memento := self.memento:
+            self.memento = None
+            await waiting.in_thread(mementos.discard, memento, self._folder)
 
     async def let_go(self) -> None:
         """End all that is in this process, and leave the files as they are."""
         self.link.close()
-        for relay in self._relays:
-            relay.cancel()
+        self._relay.stop()
         await self._kill_machine()
 
     @property
@@ -172,40 +244,74 @@ class Life:
         return (spare, disk) if self._used_disk else (disk, spare)
 
     async def _clone(self) -> None:
-        with _writing("the kernel's disk"):
-            for name in [SPARE] if self._used_disk else [DISK, SPARE]:
-                self._template.make_disk(self._folder / name)
-        self.machine = await self._template.restore(self._disks)
-        await self.machine.proceed()
-        await self.link.dial(await self.machine.open_link())
+        await waiting.in_thread(self._prepare_disks)
+        machine = await self._template.restore(self._disks)
+        self._attach(machine)
+        await machine.proceed()
+        await self.link.dial(await machine.open_link())
+
+    def _prepare_disks(self) -> None:
+        mementos.discard_snapshots(self._folder)
+        for name in [SPARE] if self._used_disk else [DISK, SPARE]:
+            self._template.make_disk(self._folder / name)
+
+    def _attach(self, machine: Machine) -> None:
+        self.machine = machine
+        machine.on_disk_error = self._on_disk_error
+
+    def _on_disk_error(self) -> None:
+        if self.waiting_for:
+            log.warning("kernel %s is paused, waiting for %s", self._kernel_id, self.waiting_for)
+            for request in self.activity.working:
+                self._clients.deliver(self.voice.paused(self.waiting_for, request.header))
+        else:
+            log.warning("kernel %s goes on, as the host's disk can be written again", self._kernel_id)
+        self.link.changes.notify()
 
     @contextlib.asynccontextmanager
     async def _stopped(self, *, hooks: bool = True) -> AsyncIterator[State]:
         """The guest runs on afterwards, unless the block has killed its machine."""
         assert self.machine is not None
+        self.require_disk()
         if hooks:
             await self._hook("on_suspend")
-        await self.link.call("flush")  # so that the disk is whole without the memory
-        await self.link.quiesce()
         try:
-            # What has left the guest is in no snapshot, so it goes to the clients now, room or no room.
-            for lane in _JUPYTER_LANES:
-                for parts in self.link.drain(lane):
-                    self._deliver(lane, parts)
-            with _writing("the snapshot", "; the kernel is still running"):
+            await self.flush()  # so that the disk is whole without the memory
+            await self.link.quiesce()
+        except (HostError, Unavailable):
+            if hooks:
+                waiting.spawn(self._resume_hook())  # not awaited, since the guest may be paused
+            raise
+        try:
+            self._relay.drain()
+            with on_host("write the snapshot", "the kernel is still running"):
                 yield await self.machine.snapshot()
         finally:
             if self.machine and not self.over:
-                with self._fatal():
-                    await self._go_on()
-                    if hooks:
-                        await self._resume_hook()
+                try:
+                    await self._go_on(retry=True)
+                except Exception as error:
+                    self.link.close(str(error))
+                    raise
+                if hooks:
+                    await self._resume_hook()
 
-    async def _go_on(self) -> None:
+    async def _go_on(self, *, retry: bool = False) -> None:
+        """Let a stopped guest run, and reconnect. With `retry`, wait out a shortage on the host."""
         assert self.machine is not None
-        await self.machine.proceed()
-        await self.link.dial(await self.machine.open_link())
-        await self.link.call("wake", now_ns=time.time_ns())
+        deadline = time.monotonic() + (MAX_WAIT if retry else 0)
+        await self._persist(self.machine.proceed, deadline)
+        await self.link.dial(await self._persist(self.machine.open_link, deadline))
+        await self.link.wake()
+
+    async def _persist(self, step: Callable[[], Awaitable[T]], deadline: float) -> T:
+        while True:
+            try:
+                return await step()
+            except OSError:
+                if self.over or time.monotonic() >= deadline:
+                    raise
+            await asyncio.sleep(_RECONNECT_DELAY)
 
     async def _hook(self, name: str) -> None:
         if name in self._template.artifact.facts["hooks"]:
@@ -214,23 +320,38 @@ class Life:
     async def _resume_hook(self) -> None:
         try:
             await self._hook("on_resume")
-        except GuestError as error:  # no reason to take the user's variables away
+        except (GuestError, LinkError, Unavailable) as error:  # no reason to take the user's variables away
             log.warning("kernel %s: %s", self._kernel_id, error)
 
-    async def _write(self, state: State, folder: Path, kernel_id: str) -> Memento:
-        salt = os.urandom(32)
-        size = await waiting.in_thread(self._snapshot(folder, kernel_id, salt).write, state)
-        pending, comms = copy.deepcopy((self.activity.pending, self.activity.comms))
-        return Memento(self._template.id, salt, size, self._used_disk, self.voice.session, pending, comms)
+    def _unsent(self) -> "Unsent":
+        return [(lane, parts) for lane in JUPYTER_LANES for parts in self.link.unsent(lane)]
 
-    async def _read(self) -> State:
+    async def _write(self, state: State, unsent: "Unsent", folder: Path, kernel_id: str) -> Memento:
+        salt = os.urandom(32)
+        pending, comms = copy.deepcopy((self.activity.pending, self.activity.comms))
+        disk_sizes = mementos.disk_sizes(self._folder)
+        size = await waiting.in_thread(self._snapshot(folder, kernel_id, salt).write, state, unsent)
+        session = self.voice.session
+        return Memento(
+            self._template.id, salt, size, self._used_disk, session, pending, comms, disk_sizes=disk_sizes
+        )
+
+    async def _read(self) -> "Contents":
+        def read(memento: Memento) -> "Contents":
+            mementos.install(memento, self._folder)
+            mementos.check_disks(memento, self._folder)
+            return self._snapshot(self._folder, self._kernel_id, memento.salt).read()
+
         assert self.memento is not None
-        if self.memento.template != self._template.id:
+        self._require_template(self.memento)
+        return await waiting.in_thread(read, self.memento)
+
+    def _require_template(self, memento: Memento) -> None:
+        if memento.template != self._template.id:
             raise IntegrityError(
-                f"kernel {self._kernel_id} needs the template {self.memento.template}, which is missing "
+                f"kernel {self._kernel_id} needs the template {memento.template}, which is missing "
                 "or was made for another processor. Put it back, or restart the kernel, which keeps its files"
             )
-        return await waiting.in_thread(self._snapshot(self._folder, self._kernel_id, self.memento.salt).read)
 
     def _snapshot(self, folder: Path, kernel_id: str, salt: bytes) -> "Snapshot":
         from warmcell.kernel.snapshot import Snapshot  # its ciphers would slow every start
@@ -239,51 +360,15 @@ class Life:
             mementos.snapshot_path(folder, salt), self._template.home, kernel_id, self._template.id, salt
         )
 
-    async def _discard_snapshot(self) -> None:
-        self.memento = None
-        await waiting.in_thread(mementos.discard_snapshots, self._folder)
-
     def _attend(self) -> None:
-        self._relays = self._relays or [waiting.spawn(self._relay(lane)) for lane in _JUPYTER_LANES]
+        self._relay.start()
         self.activity.touch()
 
-    async def _relay(self, lane: Lane) -> None:
-        """Take nothing more from the lane until its last message's recipients have room."""
-        with contextlib.suppress(LinkError):
-            while True:
-                for client in self._deliver(lane, await self.link.receive(lane)):
-                    await client.room()
-
-    def _deliver(self, lane: Lane, parts: Parts) -> list[Client]:
-        try:
-            message = Message.from_parts(lane, parts)
-            self.activity.received(message)
-            recipients = self._clients.deliver(message)
-            if message.type == FILE_REQUEST and not recipients and self.link.has_room(lane):
-                self.link.send(lane, self.voice.no_such_file(message).to_parts())  # in a fork, say
-        except InvalidInput as error:
-            raise self.link.reject(error) from None
-        self.link.changes.notify()
-        return recipients
+    def _cpu_seconds(self) -> float:
+        return self.machine.usage().cpu_seconds if self.machine else 0
 
     async def _kill_machine(self) -> None:
         if self.machine:
-            self._keeper.charge(self.machine.usage().cpu_seconds)
+            self._keeper.charge(self._cpu_seconds())
             await self.machine.kill()
             self.machine = None
-
-    @contextlib.contextmanager
-    def _fatal(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.link.close(str(error))
-            raise
-
-
-@contextlib.contextmanager
-def _writing(what: str, outcome: str = "") -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise HostError(f"cannot write {what} ({error.strerror}){outcome}") from error

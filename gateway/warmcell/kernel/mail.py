@@ -1,5 +1,6 @@
 """Takes clients' messages into a kernel. Each runs exactly once, or is refused with an error reply."""
 
+import contextlib
 import dataclasses
 
 import msgspec
@@ -14,8 +15,8 @@ from warmcell_guest import wire
 from warmcell_guest.wire import Lane
 
 MEMORY_LOST = (
-    "This kernel's memory was lost, because its gateway ended without suspending it. "
-    "Its variables are gone; the files in /workspace are as they were last written to disk.\n"
+    "This kernel's memory was lost, because its gateway ended without suspending it, or a resume failed. "
+    "Its variables are gone; the files in /workspace are as they were last written to disk."
 )
 
 
@@ -59,9 +60,18 @@ async def _forward(kernel: Kernel, message: Message) -> None:
         life = kernel.life
         life.activity.sending(message)
         life.link.send(message.lane, parts)
-        if kernel.memory_lost and message.type == "execute_request" and not message.read(_Options).silent:
-            kernel.memory_lost = False
-            kernel.say(life.voice.publish("stream", {"name": "stderr", "text": MEMORY_LOST}, message.header))
+        if (kernel.memory_lost or life.waiting_for) and _shows_output(message):
+            if kernel.memory_lost:
+                kernel.memory_lost = False
+                kernel.say(life.voice.notice(MEMORY_LOST, message.header))
+            if life.waiting_for:
+                kernel.say(life.voice.paused(life.waiting_for, message.header))
+
+
+def _shows_output(request: Message) -> bool:
+    with contextlib.suppress(InvalidInput):  # it has been sent, and so must not be refused too
+        return request.type == "execute_request" and not request.read(_Options).silent
+    return False
 
 
 def _answers_poll(kernel: Kernel, poll: Message) -> bool:

@@ -1,21 +1,26 @@
 """A suspended kernel's memory on disk: compressed, encrypted and authenticated.
 
-    "warmcell snapshot 1\\n"  salt(32)  record*
-    record = length(4)  AES-256-GCM( zstd( offset(8) length(4) bytes ... ) )
+    "warmcell snapshot 2\\n"  salt(32)  record*
+    record = length(4)  AES-256-GCM( zstd( content ) )
+
+The records hold, in order: the device state; a count; that many pieces of the messages that were still on
+their way to the guest, in MessagePack; batches of pages, as offset(8) length(4) bytes ...; and nothing.
+Version 1 has neither the count nor the messages.
 
 The key comes from the host key, the salt, and the ids of the kernel and its template. A record's nonce
-is its number. The first record is the device state and the last is empty, so none can be moved, dropped
-or added. The kernel remembers the salt, so one of its own earlier snapshots is refused too.
+is its number and the last is empty, so none can be moved, dropped or added. The kernel remembers the salt,
+so one of its own earlier snapshots is refused too.
 """
 
 import dataclasses
 import itertools
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
 import zstandard
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -24,9 +29,11 @@ from warmcell.errors import IntegrityError
 from warmcell.image import hostkey
 from warmcell.machine.base import MAX_DEVICE_STATE, State
 from warmcell.machine.sparse import MAX_EXTENT, Extent
-from warmcell_guest.wire import MIB
+from warmcell_guest.wire import MIB, Lane, Parts
 
-FORMAT = b"warmcell snapshot 1\n"
+FORMAT, FORMAT_1 = b"warmcell snapshot 2\n", b"warmcell snapshot 1\n"
+
+Unsent = list[tuple[Lane, Parts]]
 
 _LENGTH = struct.Struct("!I")
 _EXTENT = struct.Struct("!QI")
@@ -35,8 +42,16 @@ _MOST_CACHED = 64 * MIB
 
 
 @dataclasses.dataclass(frozen=True)
+class Contents(State):
+    """A stopped VM, and the messages that it has yet to be given."""
+
+    unsent: Unsent = dataclasses.field(default_factory=list)
+    close: Callable[[], None] = lambda: None  # the file, if not all of the pages were wanted
+
+
+@dataclasses.dataclass(frozen=True)
 class Snapshot:
-    """Its methods block."""
+    """A suspended kernel's encrypted memory file. Its methods block."""
 
     path: Path
     home: Path
@@ -44,15 +59,17 @@ class Snapshot:
     template_id: str
     salt: bytes
 
-    def write(self, state: State) -> int:
+    def write(self, state: State, unsent: Unsent | None = None) -> int:
         """Returns the size of the file. If it fails, there is no file."""
         cipher, compressor = self._cipher(), zstandard.ZstdCompressor(level=1)
+        pieces = _pieces(msgspec.msgpack.encode(unsent or []))
+        records = itertools.chain(
+            [state.devices, _LENGTH.pack(len(pieces))], pieces, _batches(state.pages), [b""]
+        )
         try:
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 cached = file.write(FORMAT + self.salt)
-                for number, record in enumerate(
-                    itertools.chain([state.devices], _batches(state.pages), [b""])
-                ):
+                for number, record in enumerate(records):
                     sealed = cipher.encrypt(number.to_bytes(12), compressor.compress(record), FORMAT)
                     cached += file.write(_LENGTH.pack(len(sealed)) + sealed)
                     if cached > _MOST_CACHED:
@@ -63,15 +80,26 @@ class Snapshot:
             self.path.unlink(missing_ok=True)
             raise
 
-    def read(self) -> State:
+    def read(self) -> Contents:
         """Reading the pages raises IntegrityError at the first record that is not as it was written."""
         records = self._records()
-        return State(next(records), (extent for record in records for extent in _extents(record)))
+        devices, count = next(records), int.from_bytes(next(records))
+        packed = b"".join(itertools.islice(records, count))
+        unsent = msgspec.msgpack.decode(packed, type=Unsent) if packed else []
+        pages = (extent for record in records for extent in _extents(record))
+        return Contents(devices, pages, unsent, records.close)
 
-    def _records(self) -> Iterator[bytes]:
+    def verify(self) -> None:
+        """Read all of it, for the IntegrityError that a resume would meet."""
+        for _ in self._records():
+            pass
+
+    def _records(self) -> Generator[bytes, None, None]:
+        """As the current version has them."""
         cipher, decompressor = self._cipher(), zstandard.ZstdDecompressor()
         with self._open() as file:
-            if file.read(len(FORMAT)) != FORMAT:
+            version = file.read(len(FORMAT))
+            if version not in (FORMAT, FORMAT_1):
                 raise self._refusal("it is not a snapshot in a format that this warmcell reads")
             if file.read(len(self.salt)) != self.salt:
                 raise self._refusal("it is not the one that this kernel last wrote")
@@ -79,21 +107,23 @@ class Snapshot:
                 length = min(int.from_bytes(file.read(_LENGTH.size)), _MAX_RECORD)
                 try:
                     record = decompressor.decompress(
-                        cipher.decrypt(number.to_bytes(12), file.read(length), FORMAT)
+                        cipher.decrypt(number.to_bytes(12), file.read(length), version)
                     )
                 except InvalidTag:
                     raise self._refusal("it has been changed or cut short") from None
                 if number and not record:
                     break
                 yield record
+                if version == FORMAT_1 and not number:
+                    yield _LENGTH.pack(0)
             if file.read(1):
                 raise self._refusal("something has been added to it")
 
     def _open(self) -> BinaryIO:
         try:
             return self.path.open("rb")
-        except OSError as error:
-            raise self._refusal(f"it cannot be read ({error.strerror})") from error
+        except FileNotFoundError:
+            raise self._refusal("it is missing") from None
 
     def _cipher(self) -> AESGCM:
         purpose = b"\0".join([b"snapshot", self.kernel_id.encode(), self.template_id.encode(), self.salt])
@@ -110,6 +140,10 @@ def _uncache(file: BinaryIO) -> None:
     """The page cache would otherwise take as much memory as the suspend is to free."""
     os.fdatasync(file.fileno())
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _pieces(data: bytes) -> list[bytes]:
+    return [data[start : start + MAX_EXTENT] for start in range(0, len(data), MAX_EXTENT)]
 
 
 def _batches(pages: Iterable[Extent]) -> Iterator[bytes]:

@@ -7,10 +7,14 @@ from typing import Any
 
 import msgspec
 
-from warmcell.kernel.activity import Activity
+from warmcell.kernel.activity import Activity, Request
 from warmcell.message import Message
 from warmcell_guest.media import FILE_REPLY
 from warmcell_guest.wire import Lane
+
+
+class RequestDropped(Exception):
+    """ipykernel will never reply to a request."""
 
 
 class _CommQuery(msgspec.Struct):
@@ -38,6 +42,23 @@ class Voice:
 
     def error(self, error: Exception, parent: bytes) -> Message:
         return self.publish("error", _describe(error), parent)
+
+    def notice(self, text: str, parent: bytes) -> Message:
+        """A line from warmcell itself, among a cell's output."""
+        return self.publish("stream", {"name": "stderr", "text": f"{text}\n"}, parent)
+
+    def paused(self, waiting_for: str, parent: bytes) -> Message:
+        text = f"This kernel is paused, waiting for {waiting_for}. It goes on by itself once there is room."
+        return self.notice(text, parent)
+
+    def dropped(self, request: Request) -> list[Message]:
+        """What ipykernel has left unsaid about a request."""
+        error = RequestDropped(
+            f"the kernel dropped this {request.type}: it is malformed, or an interrupt hit it as it began"
+        )
+        original = Message.parse(request.lane, request.route, [request.header, b"{}", b"{}", b"{}"])
+        messages = self.refuse(original, error)
+        return [message for message in messages if message.lane is not Lane.IOPUB or not request.begun]
 
     def answer_poll(self, request: Message, activity: Activity) -> list[Message]:
         if request.type == "kernel_info_request":

@@ -52,6 +52,8 @@ class Jail:
     pid: int  # the program's, as the host sees it
 
     def __init__(self, launcher: subprocess.Popen[bytes]) -> None:
+        # Until bubblewrap has made the jail, its child does not die with it. But it is in its group.
+        scratch.kill_after_exit(launcher.pid)
         self._launcher = launcher
         self._handle: int | None = None
         self._cgroup: Cgroup | None = None
@@ -66,6 +68,7 @@ class Jail:
     @classmethod
     async def _start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
         cgroup.parents()  # now: it rearranges our cgroup only while that holds just us and our children
+        scratch.start_janitor()
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
                 info, info_end = pipe(ours, theirs)
@@ -114,11 +117,11 @@ class Jail:
 
     async def kill(self) -> None:
         """Idempotent. When it returns, the program and all that it started are gone."""
-        if self._handle is None:
-            self._launcher.kill()
-        else:
-            with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError):
+            if self._handle is not None:
                 signal.pidfd_send_signal(self._handle, signal.SIGKILL)
+            elif self._launcher.poll() is None:
+                os.killpg(self._launcher.pid, signal.SIGKILL)
         await waiting.uninterrupted(self.wait())
 
     async def _confine(self, info: int, confinement: Confinement) -> None:
@@ -168,6 +171,7 @@ class Jail:
             self._handle = None
         if self._cgroup:
             self._cgroup.remove()
+        scratch.spare_after_exit(self._launcher.pid)
         return self._launcher.wait()
 
     async def _wait_for_launcher(self) -> None:

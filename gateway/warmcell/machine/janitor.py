@@ -1,10 +1,10 @@
-"""Removes a process's temporary folders and cgroups once it has ended, however it ended.
+"""Removes a process's jails, temporary folders and cgroups once it has ended, however it ended.
 
-Run as a script, with NUL-separated paths on a pipe that only that process writes to.
+Run as a script, with NUL-terminated orders on a pipe that only that process writes to. An order is a path,
+or +N to kill the process group N, or -N to take that back.
 """
 
 import os
-import sys
 import time
 
 
@@ -22,8 +22,29 @@ def remove(path: str) -> None:
         shutil.rmtree(path)
 
 
+def read_orders() -> tuple[list[str], set[int]]:
+    """The paths and the process groups, once the pipe has closed."""
+    paths, groups, rest = [], set(), b""
+    while data := os.read(0, 1 << 16):
+        *orders, rest = (rest + data).split(b"\0")
+        for order in orders:
+            if order.startswith(b"+"):
+                groups.add(int(order))
+            elif order.startswith(b"-"):
+                groups.discard(-int(order))
+            else:
+                paths.append(os.fsdecode(order))
+    return paths, groups
+
+
 def main() -> None:
-    for path in map(os.fsdecode, sys.stdin.buffer.read().split(b"\0")[:-1]):
+    paths, groups = read_orders()
+    for group in groups:
+        try:  # noqa: SIM105 (contextlib is slow to import)
+            os.killpg(group, 9)
+        except OSError:
+            pass
+    for path in paths:
         for _ in range(200):
             try:
                 remove(path)

@@ -1,4 +1,4 @@
-"""Temporary folders that never outlive this process."""
+"""Temporary folders, and process groups, that never outlive this process."""
 
 import atexit
 import contextlib
@@ -20,11 +20,29 @@ def _janitor() -> subprocess.Popen[bytes]:
     return survivor.start(janitor.__file__)
 
 
-def remove_after_exit(path: Path) -> None:
-    owner, pipe = os.getpid(), _janitor().stdin
+def _tell_janitor(order: bytes) -> None:
+    pipe = _janitor().stdin
     assert pipe is not None
     with contextlib.suppress(BrokenPipeError):  # the next process's sweep is the fallback
-        pipe.write(bytes(path) + b"\0")
+        pipe.write(order + b"\0")
+
+
+def start_janitor() -> None:
+    """Now, so that a later order reaches it at once, and cannot fail."""
+    _janitor()
+
+
+def kill_after_exit(group: int) -> None:
+    _tell_janitor(b"+%d" % group)
+
+
+def spare_after_exit(group: int) -> None:
+    _tell_janitor(b"-%d" % group)
+
+
+def remove_after_exit(path: Path) -> None:
+    owner = os.getpid()
+    _tell_janitor(bytes(path.absolute()))
 
     @atexit.register
     def remove_now() -> None:

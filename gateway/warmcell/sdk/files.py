@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path, PurePath
 from typing import BinaryIO, cast
 
-from warmcell import workspace
+from warmcell import background, workspace
 from warmcell.errors import HostError, InvalidInput, LimitExceeded
 from warmcell.sdk.handle import Handle
 from warmcell.sdk.hops import on_background
@@ -39,20 +39,27 @@ class AsyncFiles:
     @on_background
     async def read(self, path: str, *, limit: int | None = None) -> bytes:
         """A file of more than `limit` bytes is refused."""
-        await self.stream(path, (content := io.BytesIO()).write, limit=limit)
+        content = io.BytesIO()
+        await self._stream(path, content.write, limit)
         return content.getvalue()
 
     @on_background
     async def stream(self, path: str, sink: Sink, *, limit: int | None = None) -> int:
-        """Like `read`, but gives each piece to `sink`, such as a file's `write`. Returns the size."""
+        """Like `read`, but gives each piece to `sink`, such as a file's `write`. Returns the size.
+
+        `sink` runs in the caller's thread, and holds up only this download.
+        """
+        return await self._stream(path, lambda data: background.in_caller(lambda: sink(data)), limit)
+
+    async def _stream(self, path: str, sink: Sink, limit: int | None) -> int:
         size = 0
 
-        def write(data: bytes) -> None:
+        def write(data: bytes) -> object:
             nonlocal size
             size += len(data)
             if limit is not None and size > limit:
                 raise LimitExceeded(f"{path!r} is over {limit} bytes; read a part of it in the kernel")
-            sink(data)
+            return sink(data)
 
         if await (await self._handle()).fetch(path, write) is not None:
             raise InvalidInput(f"{path!r} is a folder; use `list` or `download`")

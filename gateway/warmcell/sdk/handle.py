@@ -33,6 +33,9 @@ class Handle(abc.ABC):
     async def let_go(self) -> None:
         """Free what this handle holds, and leave the kernel be."""
 
+    def suspend_at_exit(self, timeout: float) -> None:  # noqa: B027
+        """For a kernel that outlives this process. It blocks, and does not use the loop."""
+
     @abc.abstractmethod
     async def checkpoint(self, name: str) -> CheckpointModel: ...
 

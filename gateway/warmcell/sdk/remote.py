@@ -64,6 +64,9 @@ class Remote(Handle):
     async def let_go(self) -> None:
         await self._client.close()
 
+    def suspend_at_exit(self, timeout: float) -> None:
+        self._client.post_now(self.id, "suspend", timeout=timeout)
+
     async def checkpoint(self, name: str) -> CheckpointModel:
         return await self._client.post(CheckpointModel, self.id, "checkpoints", body=NewCheckpoint(name))
 

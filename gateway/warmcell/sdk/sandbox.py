@@ -4,15 +4,17 @@ import asyncio
 import atexit
 import contextlib
 import copy
+import logging
 import os
 import secrets
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 
-from warmcell import background, waiting
+from warmcell import background, process, waiting
 from warmcell.errors import HostError, InvalidInput, KernelDead, NotFound, WarmcellError
 from warmcell.execution import Error, Event, Execution, Result, Status
 from warmcell.models import Cell, CheckpointModel, KernelModel, NewFork, NewKernel, Wishes
@@ -30,7 +32,14 @@ T = TypeVar("T")
 OnText = Callable[[str], object] | None
 
 _EXIT_PATIENCE = 30.0
-_unclosed: dict[Handle, int] = {}  # kernels that a process, by its id, has made on gateways
+
+log = logging.getLogger(__name__)
+
+
+@process.cache
+def _unclosed() -> set[Handle]:
+    """The kernels that this process has made on gateways, and still holds."""
+    return set()
 
 
 class CommandResult(msgspec.Struct):
@@ -73,6 +82,7 @@ class AsyncSandbox:
         self._starting = asyncio.Lock()
         self._is_ours = True
         self._closed = False
+        self._pid = os.getpid()
 
     @classmethod
     @on_background
@@ -131,6 +141,7 @@ class AsyncSandbox:
     ) -> Execution:
         """Run a cell, after any that are waiting. An error in it comes back in the Execution.
 
+        `timeout` counts from now, and so includes that wait.
         A timeout, or cancelling this call, interrupts the cell and keeps the variables; one that will not
         stop costs a restart. Callbacks run in the caller's thread as output comes, and hold up the cell.
         """
@@ -219,7 +230,7 @@ class AsyncSandbox:
     async def close(self) -> None:
         """Stop the kernel, and remove its files. Idempotent."""
         async with self._starting:
-            if self._handle and not self._closed:
+            if self._handle and not self._closed and not self._is_inherited:
                 with contextlib.suppress(NotFound):
                     await self._handle.stop()
             await self.detach()
@@ -228,11 +239,18 @@ class AsyncSandbox:
     async def detach(self) -> None:
         """Let go of the kernel, and leave it for `connect`."""
         self._closed = True
-        if self._handle:
-            _unclosed.pop(self._handle, None)
+        if self._handle and not self._is_inherited:
+            _unclosed().discard(self._handle)
             await self._handle.let_go()
 
+    @property
+    def _is_inherited(self) -> bool:
+        """Whether we are a child of `os.fork`, and the kernel is our parent's to use and to close."""
+        return self._handle is not None and self._pid != os.getpid()
+
     async def _started(self) -> Handle:
+        if self._is_inherited:
+            raise InvalidInput("this sandbox belongs to the parent of this process; make a new one here")
         async with self._starting:
             if self._closed:
                 raise KernelDead("the sandbox has been closed")
@@ -245,9 +263,9 @@ class AsyncSandbox:
         """If we are cancelled meanwhile, the kernel comes all the same, and has to be stopped."""
 
         async def arrive() -> None:
-            self._handle = await arriving
+            self._handle, self._pid = await arriving, os.getpid()
             if self._settings.url:
-                _unclosed[self._handle] = os.getpid()
+                _unclosed().add(self._handle)
 
         try:
             await waiting.uninterrupted(arrive())
@@ -315,11 +333,12 @@ async def _converted(convert: Callable[[Any], T], value: object) -> T:
 @atexit.register
 def _suspend_unclosed() -> None:
     """Embedded kernels end with us. Those on a gateway are left with no VM, for `connect` to find."""
-
-    async def suspend(handles: list[Handle]) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_EXIT_PATIENCE):
-                await asyncio.gather(*(handle.act("suspend") for handle in handles), return_exceptions=True)
-
-    if ours := [handle for handle, pid in list(_unclosed.items()) if pid == os.getpid()]:
-        background.wait(suspend(ours))
+    deadline = time.monotonic() + _EXIT_PATIENCE
+    for handle in list(_unclosed()):
+        try:
+            # A suspend runs to its end once it has been asked for, so even a late one is worth asking for.
+            handle.suspend_at_exit(timeout=max(deadline - time.monotonic(), 1))
+        except (NotFound, KernelDead):
+            pass
+        except WarmcellError as error:
+            log.warning("kernel %s may be left running until it is idle: %s", handle.id, error)

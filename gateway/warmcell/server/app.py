@@ -1,13 +1,13 @@
 """The routes, and the server around them."""
 
+import asyncio
 import contextlib
 import re
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from typing import Any
 
-from tornado import httpserver, iostream, web
+from tornado import web
 
 from warmcell.server import (
     base,
@@ -22,10 +22,10 @@ from warmcell.server import (
     status,
 )
 from warmcell.server.gateway import open_gateway
+from warmcell.server.sockets import Server
 from warmcell.settings import Settings
 from warmcell_guest.wire import MAX_MESSAGE, MIB, Lane
 
-MAX_CONNECTIONS = 4096
 HEADER_PATIENCE = 60  # seconds that a connection may go without sending a request
 
 ROUTES: dict[str, type[base.Handler]] = {
@@ -73,27 +73,22 @@ async def serving(
             websocket_max_message_size=MAX_MESSAGE[Lane.SHELL] + MIB,
             openapi=openapi.document(ROUTES, settings.base_path),
         )
-        server = _Server(
+        server = Server(
             application,
-            ssl_options=tls,
             idle_connection_timeout=HEADER_PATIENCE,
             max_body_size=base.MAX_BODY,
             max_buffer_size=MAX_MESSAGE[Lane.SHELL] + 2 * MIB,
         )
-        server.add_sockets(sockets)
+        accepting = [server.accept_from(listener, tls) for listener in sockets]
         last.push_async_callback(server.close_all_connections)
         try:
             yield
         finally:
-            server.stop()
-
-
-class _Server(httpserver.HTTPServer):
-    def handle_stream(self, stream: iostream.IOStream, address: tuple[Any, ...]) -> None:
-        if len(self._connections) < MAX_CONNECTIONS:
-            super().handle_stream(stream, address)
-        else:
-            stream.close()
+            for task in accepting:
+                task.cancel()
+            await asyncio.wait(accepting)
+            for listener in sockets:
+                listener.close()
 
 
 def _pattern(base_path: str, path: str) -> str:

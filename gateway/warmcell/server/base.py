@@ -3,19 +3,21 @@
 import asyncio
 import http
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Coroutine
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
 import msgspec
 from tornado import web
 from tornado.http1connection import HTTP1Connection
+from tornado.iostream import IOStream
 
 from warmcell import errors, models
 from warmcell.fleet.member import Member
 from warmcell.fleet.tokens import Token
 from warmcell.message import decode
-from warmcell.server import origins
+from warmcell.server import origins, sockets
+from warmcell.server.callers import Transit
 from warmcell.server.gateway import Gateway
 from warmcell.server.operations import Access, Operation, operations_of
 from warmcell_guest.wire import MIB
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 MAX_BODY = 16 * MIB
 RETRY_AFTER = 2
 
+_UNLIMITED = 1 << 62
+_HUNG_UP = 499, "Client Closed Request"  # as nginx logs it
+
 
 @web.stream_request_body  # so that a request is refused before its body is read
 class Handler(web.RequestHandler):
@@ -34,6 +39,7 @@ class Handler(web.RequestHandler):
 
     caller: Token
     member: Member
+    transit: Transit
     operation: Operation | None = None
     body_patience: float | None = 60.0
 
@@ -41,12 +47,22 @@ class Handler(web.RequestHandler):
         self.gateway = gateway
         self.details: dict[str, object] = {}  # for the audit log
         self._body = bytearray()
+        self._received = 0
+        self._work: asyncio.Task[Any] | None = None
         self._origin: str | None = None
         self._admitted = False
 
     @property
     def max_body(self) -> int:
         return MAX_BODY if hasattr(self, "caller") else 0
+
+    @property
+    def has_whole_body(self) -> bool:
+        return self.request._body_future.done()
+
+    @property
+    def _stream(self) -> IOStream | None:
+        return cast(HTTP1Connection, self.request.connection).stream
 
     def set_default_headers(self) -> None:
         self.clear_header("Server")
@@ -82,9 +98,31 @@ class Handler(web.RequestHandler):
         return None
 
     def data_received(self, chunk: bytes) -> Awaitable[None] | None:
+        self._received += len(chunk)
+        try:
+            self._check_size(self._received)  # a chunked body does not say it beforehand
+            return self.take(chunk)
+        except errors.LimitExceeded as error:
+            self.send_error(error.status, exc_info=(type(error), error, None))
+            return None
+
+    def take(self, chunk: bytes) -> Awaitable[None] | None:
+        """Called with each piece of the body."""
         if self.operation and self.operation.takes:
+            self.transit.admit(len(chunk))
             self._body += chunk
         return None
+
+    async def unless_hung_up(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do `work`, which is cancelled if the caller hangs up."""
+        self._work = task = asyncio.create_task(work)
+        if self.details.get("hung_up"):
+            task.cancel()
+        await asyncio.wait([task])
+        if task.cancelled():
+            self.set_status(*_HUNG_UP)
+            raise web.Finish
+        return task.result()
 
     def body(self, shape: type[T]) -> T:
         return decode(bytes(self._body).strip() or b"{}", shape, "the request's body")
@@ -95,8 +133,8 @@ class Handler(web.RequestHandler):
 
     def cut_off(self) -> None:
         """Called when the caller's token has ended in the middle of the request."""
-        if stream := cast(HTTP1Connection, self.request.connection).stream:
-            stream.close()
+        if self._stream:
+            self._stream.close()
 
     def audit(self, action: str, **fields: object) -> None:
         kernel = (
@@ -109,9 +147,11 @@ class Handler(web.RequestHandler):
         self.depart()
 
     def on_connection_close(self) -> None:
-        """Once its body has come, a request runs to its end, and counts until then."""
-        if self.request._body_future.done():
+        """Once its body has come, a request counts until it ends. Only `unless_hung_up` cuts that short."""
+        if self.has_whole_body:
             self.details["hung_up"] = True
+            if self._work:
+                self._work.cancel()
         else:
             self.depart()
         super().on_connection_close()
@@ -121,6 +161,7 @@ class Handler(web.RequestHandler):
         if self._admitted:
             self._admitted = False
             self.gateway.callers.leave(self)
+            self.transit.release()
             if self.operation and self.operation.action:
                 about = {
                     name: value[:200] for name, value in self.path_kwargs.items() if name in ("path", "name")
@@ -135,6 +176,8 @@ class Handler(web.RequestHandler):
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs["exc_info"][1] if "exc_info" in kwargs else None
         message = http.HTTPStatus(status_code).description
+        if isinstance(error, OSError) and errors.is_shortage(error):
+            error = errors.Unavailable(f"the host is short of something ({error.strerror}); try again")
         if isinstance(error, errors.WarmcellError):
             status_code, message = error.status, str(error)
         if status_code in (401, 403, 413, 429, 503):
@@ -144,8 +187,10 @@ class Handler(web.RequestHandler):
             405: ("Allow", ", ".join(operations_of(type(self)))),
             503: ("Retry-After", str(RETRY_AFTER)),
         }
-        if not self.request._body_future.done():
+        if not self.has_whole_body:
             self.set_header("Connection", "close")  # Tornado will, and would not say so
+            if self._stream:
+                sockets.linger(self._stream)
         if status_code in headers:
             self.set_header(*headers[status_code])
         self._send(status_code, models.Problem(http.HTTPStatus(status_code).phrase, message))
@@ -157,15 +202,22 @@ class Handler(web.RequestHandler):
         if isinstance(value, errors.WarmcellError):
             if value.status == 500:
                 log.error("%s", value, extra=_fields(self))
+        elif value and errors.is_shortage(value):
+            log.error("%s", value, extra=_fields(self))
         elif not isinstance(value, web.HTTPError):
             log.error("a request failed", exc_info=value, extra=_fields(self))
 
     def _send(self, status: int, value: object) -> None:
         self.set_status(status)
-        if status != 204:
+        body, stream = b"" if status == 204 else msgspec.json.encode(value), self._stream
+        if body:
             self.set_header("Content-Type", "application/json")
-            self.write(msgspec.json.encode(value))
+            self.write(body)
         self.finish()
+        if hasattr(self, "caller") and stream and not stream.closed() and stream.writing():
+            unsent = self.gateway.callers.transit(self.caller)  # it counts until the client has read it
+            unsent.add(len(body))
+            stream.write(b"").add_done_callback(lambda _: unsent.release())
 
     def _authorise(self, needed: Access) -> None:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
@@ -178,7 +230,7 @@ class Handler(web.RequestHandler):
             raise errors.Unauthorized(
                 "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
             )
-        self.caller = caller
+        self.caller, self.transit = caller, self.gateway.callers.transit(caller)
         self.gateway.callers.enter(self, caller, self.cut_off)
         self._admitted = True
         if "id" in self.path_kwargs:
@@ -188,12 +240,16 @@ class Handler(web.RequestHandler):
 
     def _limit_body(self) -> None:
         length = self.request.headers.get("Content-Length", "")
-        if length.isascii() and length.isdigit() and (len(length) > 20 or int(length) > self.max_body):
-            raise errors.TooLarge(f"this request's body may hold {self.max_body // MIB} MiB", "body")
+        if length.isascii() and length.isdigit():
+            self._check_size(int(length) if len(length) <= 20 else _UNLIMITED)
         connection = cast(HTTP1Connection, self.request.connection)
-        connection.set_max_body_size(self.max_body)
+        connection.set_max_body_size(_UNLIMITED)  # Tornado would only hang up
         if self.body_patience:
             connection.set_body_timeout(self.body_patience)
+
+    def _check_size(self, size: int) -> None:
+        if size > self.max_body:
+            raise errors.TooLarge(f"this request's body may hold {self.max_body // MIB} MiB", "body")
 
     def _answer_preflight(self) -> asyncio.Future[None]:
         self.set_header("Access-Control-Allow-Methods", ", ".join(operations_of(type(self))))

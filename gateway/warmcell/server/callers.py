@@ -2,16 +2,40 @@
 
 import asyncio
 import collections
-import contextlib
 from collections.abc import Callable
 
 from warmcell import waiting
-from warmcell.errors import HostError, LimitExceeded
+from warmcell.errors import LimitExceeded
 from warmcell.fleet.tokens import Token, Tokens
+from warmcell_guest.wire import MIB
 
 MAX_OPEN = 256  # for one owner
+MAX_IN_TRANSIT = 256 * MIB  # of one owner's requests and replies, in our memory
 
 _INTERVAL = 1.0
+
+
+class Transit:
+    """The bytes of one request or reply that we are holding, as a part of all that are its owner's."""
+
+    def __init__(self, totals: collections.Counter[str], owner: str) -> None:
+        self._totals = totals
+        self._owner = owner
+        self._bytes = 0
+
+    def admit(self, size: int) -> None:
+        if self._totals[self._owner] + size > MAX_IN_TRANSIT:
+            limit = MAX_IN_TRANSIT // MIB
+            raise LimitExceeded(f"an owner may have {limit} MiB in transit; send less at once", "transit")
+        self.add(size)
+
+    def add(self, size: int) -> None:
+        """For what is there already, and so cannot be refused."""
+        self._bytes += size
+        self._totals[self._owner] += size
+
+    def release(self) -> None:
+        self.add(-self._bytes)
 
 
 class Callers:
@@ -19,7 +43,8 @@ class Callers:
         self._tokens = tokens
         self._open: dict[object, tuple[Token, Callable[[], None]]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
-        self._watcher = waiting.spawn(self._watch())
+        self._bytes: collections.Counter[str] = collections.Counter()
+        self._watcher = waiting.repeat(self._watch, "look for tokens that have ended")
 
     def close(self) -> None:
         self._watcher.cancel()
@@ -35,15 +60,13 @@ class Callers:
     def leave(self, request: object) -> None:
         self._counts[self._open.pop(request)[0].owner] -= 1
 
+    def transit(self, token: Token) -> Transit:
+        return Transit(self._bytes, token.owner)
+
     async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(_INTERVAL)
-            with contextlib.suppress(HostError):
-                ended = {
-                    token
-                    for token in {token for token, _ in self._open.values()}
-                    if not self._tokens.holds(token)
-                }
-                for token, cut_off in list(self._open.values()):
-                    if token in ended:
-                        cut_off()
+        await asyncio.sleep(_INTERVAL)
+        tokens = {token for token, _ in self._open.values()}
+        ended = {token for token in tokens if not self._tokens.holds(token)}
+        for token, cut_off in list(self._open.values()):
+            if token in ended:
+                cut_off()

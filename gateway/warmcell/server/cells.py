@@ -19,19 +19,11 @@ from warmcell.server.operations import Access, operation
 class Execute(Handler):
     """A caller that hangs up cancels its cell."""
 
-    _task: asyncio.Task[None] | None = None
     _streaming = False
 
     @operation("Run a cell", Access.KERNEL, Execution, NDJSON, action="execute", takes=models.Cell)
     async def post(self, id: str) -> None:
-        self._task = asyncio.create_task(self._run(self.body(models.Cell)))
-        with contextlib.suppress(asyncio.CancelledError):
-            await self._task
-
-    def on_connection_close(self) -> None:
-        super().on_connection_close()
-        if self._task:
-            self._task.cancel()
+        await self.unless_hung_up(self._run(self.body(models.Cell)))
 
     async def _run(self, cell: models.Cell) -> None:
         run = functools.partial(execute, self.member.kernel, **msgspec.structs.asdict(cell))
@@ -53,4 +45,4 @@ class Execute(Handler):
         self._streaming = True
         self.write(msgspec.json.encode(event) + b"\n")
         with contextlib.suppress(StreamClosedError):
-            await self.flush()
+            await asyncio.shield(self.flush())  # Tornado's futures must not be cancelled

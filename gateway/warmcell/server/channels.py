@@ -1,26 +1,34 @@
 """/api/kernels/{id}/channels: all of a kernel's channels on one WebSocket."""
 
 import asyncio
+import contextlib
+import time
 
 from tornado import websocket
+from tornado.iostream import StreamClosedError
 
 from warmcell import framing, waiting
 from warmcell.errors import InvalidInput
 from warmcell.kernel import mail
-from warmcell.kernel.clients import MAX_REPLAY, Client
+from warmcell.kernel.clients import Client
 from warmcell.message import Message
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
-from warmcell_guest.wire import MIB
+from warmcell.server.sockets import Fragmenting
+
+PING_INTERVAL, PING_TIMEOUT = 30.0, 90.0  # as in Jupyter Server
 
 _GOING_AWAY, _INVALID_DATA, _POLICY_VIOLATION = 1001, 1007, 1008
 _AUDITED = ("execute_request", "interrupt_request", "shutdown_request")
 _MAX_SESSION = 256
-_MAX_CLOSE_REASON = 123
+_MAX_CONTROL_FRAME = 125
+_MAX_CLOSE_REASON = _MAX_CONTROL_FRAME - 2
 
 
 class Channels(Handler, websocket.WebSocketHandler):
     _client: Client | None = None
+    _heard_at = 0.0
+    _is_forwarding = False  # a message, and so reading nothing, pongs included
 
     @operation("Open a WebSocket for Jupyter's messages", Access.KERNEL, status=101)
     async def get(self, id: str) -> None:
@@ -33,6 +41,7 @@ class Channels(Handler, websocket.WebSocketHandler):
             await super().get(id=id)  # returns when the connection has ended
         finally:
             self.depart()
+            self.transit.release()
 
     def on_finish(self) -> None:
         if self.get_status() != 101:  # otherwise the request has only begun
@@ -51,14 +60,33 @@ class Channels(Handler, websocket.WebSocketHandler):
     def select_subprotocol(self, subprotocols: list[str]) -> str | None:
         return framing.V1 if framing.V1 in subprotocols else None
 
+    def get_websocket_protocol(self) -> Fragmenting | None:
+        plain = super().get_websocket_protocol()
+        return Fragmenting(plain, self._on_read) if plain else None
+
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
         self.audit("connect")
         self._client = self._connections.join(self._session, self._replaced)
-        self._tasks = [waiting.spawn(self._send_all(self._client)), waiting.spawn(self._follow(self._client))]
+        self._heard_at = time.monotonic()
+        chores = (self._send_all(self._client), self._follow(self._client), self._keep_alive())
+        self._tasks = [waiting.spawn(chore) for chore in chores]
 
     async def on_message(self, frame: str | bytes) -> None:
         """Tornado reads no more until this returns, so a guest that is behind slows the client."""
+        self._is_forwarding = True
+        try:
+            await self._forward(frame)
+        finally:
+            self._is_forwarding, self._heard_at = False, time.monotonic()
+            self.transit.release()
+
+    def _on_read(self, size: int) -> None:
+        self._heard_at = time.monotonic()
+        if size > _MAX_CONTROL_FRAME:  # a ping is no message, and so would never be released
+            self.transit.admit(size)
+
+    async def _forward(self, frame: str | bytes) -> None:
         try:
             message = framing.decode_v1(frame) if self.selected_subprotocol else framing.decode_legacy(frame)
         except InvalidInput as error:
@@ -92,28 +120,34 @@ class Channels(Handler, websocket.WebSocketHandler):
         await asyncio.wait([self._tasks[0]], timeout=1)
         self._hang_up(_GOING_AWAY, client.closed or "")
 
+    async def _keep_alive(self) -> None:
+        """Pings keep a proxy from cutting a quiet connection, and show up a peer that has gone."""
+        with contextlib.suppress(websocket.WebSocketClosedError, StreamClosedError):
+            while self._is_forwarding or time.monotonic() - self._heard_at < PING_TIMEOUT:
+                await asyncio.sleep(PING_INTERVAL)
+                self.ping()
+        self._hang_up(_GOING_AWAY, f"this client answered no ping for {PING_TIMEOUT:g} s")
+        self.depart()
+
     async def _send_all(self, client: Client) -> None:
-        while message := await client.receive():
-            try:
+        """A message leaves the inbox once it has been written whole, or else stays for a reconnect."""
+        with contextlib.suppress(StreamClosedError):
+            while message := await client.peek():
                 if client.missed:
-                    self._write(self._gap_notice(client, message))
-                await asyncio.wait([self._write(message)])
-            except websocket.WebSocketClosedError:
-                client.put_back(message)
-                return
+                    await self._write(client, self._gap_notice(client, message))
+                    client.missed = 0
+                await self._write(client, message)
+                if await client.peek():  # unless it has been dropped meanwhile
+                    client.take()
 
     def _gap_notice(self, client: Client, next_message: Message) -> Message:
-        missed, client.missed = client.missed, 0
-        notice = (
-            f"[{missed} earlier messages were dropped: {MAX_REPLAY // MIB} MiB is kept for a reconnect]\n"
-        )
-        content = {"name": "stderr", "text": notice}
-        return self.member.kernel.life.voice.publish("stream", content, next_message.parent)
+        text = f"[{client.missed} earlier messages were dropped: only so much is kept for a reconnect]"
+        return self.member.kernel.life.voice.notice(text, next_message.parent)
 
-    def _write(self, message: Message) -> asyncio.Future[None]:
-        if self.selected_subprotocol:
-            written = self.write_message(framing.encode_v1(message), binary=True)
-        else:
-            written = self.write_message(*framing.encode_legacy(message))
-        written.add_done_callback(lambda done: done.cancelled() or done.exception())  # on_close deals with it
-        return written
+    async def _write(self, client: Client, message: Message) -> None:
+        socket = self.ws_connection
+        if not isinstance(socket, Fragmenting):
+            raise StreamClosedError
+        is_v1 = bool(socket.selected_subprotocol)
+        pieces, binary = (framing.v1_pieces(message), True) if is_v1 else framing.legacy_pieces(message)
+        await socket.send(pieces, binary=binary, on_progress=client.note_progress)

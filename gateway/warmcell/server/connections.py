@@ -22,6 +22,14 @@ class Connections:
         return len(self._connected)
 
     @property
+    def connected(self) -> list[Client]:
+        return list(self._connected)
+
+    @property
+    def away(self) -> list[Client]:
+        return list(self._away.values())
+
+    @property
     def sessions(self) -> list[str]:
         return [*self._away, *(session for session, _ in self._connected.values() if session)][-MAX_AWAY:]
 
@@ -53,9 +61,9 @@ class Connections:
     def leave(self, client: Client) -> None:
         session, _ = self._connected.pop(client)
         if not session or client.closed:
-            client.close()
+            client.drop("the client left")
             return
         client.set_away(True)
         self._away[session] = client
         if len(self._away) > MAX_AWAY:
-            self._away.pop(next(iter(self._away))).close()
+            self._away.pop(next(iter(self._away))).drop("the client left")

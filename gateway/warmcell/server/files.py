@@ -1,5 +1,7 @@
 """A kernel's files, streamed both ways at the pace of the slower side."""
 
+import asyncio
+
 from tornado.iostream import StreamClosedError
 
 from warmcell import models, waiting
@@ -11,6 +13,7 @@ from warmcell.workspace import Change, Entry
 from warmcell_guest.wire import MIB
 
 BYTES = "application/octet-stream"
+UPLOAD_TIMEOUT = 60.0  # seconds that an upload may send nothing
 
 
 class Refresh(Handler):
@@ -35,6 +38,7 @@ class Files(Handler):
     body_patience = None
     _upload: files.Upload | None = None
     _failure: WarmcellError | None = None
+    _silence: asyncio.TimerHandle | None = None
 
     @property
     def max_body(self) -> int:
@@ -51,7 +55,7 @@ class Files(Handler):
             self.set_header("Content-Type", BYTES)
             self.set_header("Content-Disposition", "attachment")
             self.set_header("Content-Length", size)
-            await self._stream(download)
+            await self._send_file(download)
         finally:
             await download.close()
 
@@ -74,21 +78,35 @@ class Files(Handler):
         if self.request.method == "PUT":
             self._upload = upload = files.Upload(self.member.kernel, self.path_kwargs["path"])
             await upload.open()
+        self._expect_more(True)
 
-    async def data_received(self, chunk: bytes) -> None:
+    async def take(self, chunk: bytes) -> None:
         """After a failure the rest is read and dropped, since few clients listen while they send."""
+        self._expect_more(False)  # time that the guest takes is not the client's
         try:
             if self._upload:
                 await self._upload.write(chunk)
         except WarmcellError as error:
             self._failure = error
             self._close_upload()
+        self._expect_more(True)
 
     def depart(self) -> None:
         super().depart()
+        self._expect_more(False)
         self._close_upload()
 
-    async def _stream(self, download: files.Download) -> None:
+    def _expect_more(self, expecting: bool) -> None:
+        if self._silence:
+            self._silence.cancel()
+        if expecting:
+            self._silence = asyncio.get_running_loop().call_later(UPLOAD_TIMEOUT, self._on_silence)
+
+    def _on_silence(self) -> None:
+        if not self.has_whole_body:
+            self.cut_off()
+
+    async def _send_file(self, download: files.Download) -> None:
         try:
             async for data in download.chunks():
                 self.write(data)

@@ -13,6 +13,7 @@ from warmcell.fleet.member import Member
 from warmcell.fleet.tokens import Token, Tokens
 from warmcell.image import images
 from warmcell.jupyter import kernelspec
+from warmcell.server.backlog import Backlog
 from warmcell.server.callers import Callers
 from warmcell.server.connections import Connections
 from warmcell.settings import Settings
@@ -27,6 +28,7 @@ class Gateway:
         self.audit = audit
         self.opening: dict[tuple[str, str], asyncio.Event] = {}  # sessions on their way, by owner and path
         self._connections: dict[Member, Connections] = {}
+        self.backlog = Backlog(self._connections)
         fleet.on_removal = self._forget
         for member in fleet.members.values():
             if member.record.interrupted:
@@ -85,6 +87,8 @@ async def open_gateway(settings: Settings, admin_token: str) -> AsyncIterator[Ga
         audit = stack.enter_context(contextlib.closing(Audit(folder)))
         callers = stack.enter_context(contextlib.closing(Callers(tokens)))
         gateway = Gateway(await stack.enter_async_context(fleet_in(folder, settings)), tokens, callers, audit)
+        stack.callback(gateway.backlog.close)
         stack.callback(gateway.note_listeners)
+        tokens.open()  # only now, as loading the fleet may have replaced a damaged database
         gateway.fleet.thaw()
         yield gateway

@@ -26,7 +26,8 @@ class Kernels(_Creator):
         "Create a kernel", Access.OWNER, KernelModel, status=201, action="create", takes=models.NewKernel
     )
     async def post(self) -> None:
-        self.member = await self.gateway.create_kernel(self.caller, self.body(models.NewKernel))
+        wanted = self.body(models.NewKernel)
+        self.member = await self.unless_hung_up(self.gateway.create_kernel(self.caller, wanted))
         self.reply_with_new(self.member)
 
 
@@ -79,7 +80,7 @@ class Fork(_Creator):
         takes=models.NewFork,
     )
     async def post(self, id: str) -> None:
-        child = await self.gateway.fleet.fork(self.member, self.body(models.NewFork))
+        child = await self.unless_hung_up(self.gateway.fleet.fork(self.member, self.body(models.NewFork)))
         self.details["child"] = child.record.id
         self.reply_with_new(child)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from warmcell import models
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
 from warmcell.fleet.member import Member
-from warmcell.fleet.store import Session
+from warmcell.fleet.records import Session
 from warmcell.models import SessionFields, SessionModel
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
@@ -30,7 +30,8 @@ class _Sessions(Handler):
 
     async def kernel_for(self, choice: models.KernelChoice) -> Member:
         if not choice.id:
-            return await self.gateway.create_kernel(self.caller, models.NewKernel(name=choice.name))
+            wanted = models.NewKernel(name=choice.name)
+            return await self.unless_hung_up(self.gateway.create_kernel(self.caller, wanted))
         if len((member := self.gateway.kernel(self.caller, choice.id)).record.sessions) >= MAX_SESSIONS:
             raise LimitExceeded(f"a kernel may have {MAX_SESSIONS} sessions; delete one first", "sessions")
         return member

@@ -26,6 +26,7 @@ class Metrics(Handler):
         fleet.metrics.spares.set(len(fleet.pool))
         fleet.metrics.warm_spares.set(fleet.pool.warm)
         fleet.metrics.stored.set(sum(member.stored_bytes for member in members))
+        fleet.metrics.replay.set(self.gateway.backlog.replay_bytes)
         self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.finish(prometheus_client.generate_latest(fleet.metrics.registry))
 

@@ -1,0 +1,59 @@
+"""Makes and removes kernels' folders so that a kill at any step leaves a folder either whole or disposable.
+
+The functions here block.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+from pathlib import Path
+
+from warmcell.kernel import memento as mementos
+
+KERNEL_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+DISPOSABLE = "disposable"  # an empty file. Made with mknod, it takes neither room nor a descriptor
+
+
+def make(folder: Path) -> None:
+    folder.mkdir(mode=0o700)
+    try:
+        os.mknod(folder / DISPOSABLE)
+    except OSError:
+        folder.rmdir()
+        raise
+
+
+def commit(folder: Path) -> None:
+    """Make its names last, and if it is new, make it no longer disposable."""
+    with contextlib.suppress(FileNotFoundError):
+        (folder / DISPOSABLE).unlink()
+        mementos.sync(folder.parent)
+    mementos.sync(folder)
+
+
+def condemn(folder: Path) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mknod(folder / DISPOSABLE)
+    mementos.sync(folder)
+
+
+def is_disposable(folder: Path) -> bool:
+    names = os.listdir(folder)
+    return DISPOSABLE in names or not names
+
+
+def remove(folder: Path) -> None:
+    """The mark goes last."""
+    with contextlib.suppress(FileNotFoundError):
+        for name in sorted(os.listdir(folder), key=DISPOSABLE.__eq__):
+            remove_entry(folder / name)
+        folder.rmdir()
+
+
+def remove_entry(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
