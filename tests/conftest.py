@@ -20,6 +20,10 @@ hypothesis.settings.load_profile("seeded")
 collect_ignore = [] if "LAB_EXPECTS" in os.environ else ["lab"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-fault", action="store_true", help="inject each kind of fault at each step")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_jupyter_folders(tmp_path_factory):
     """Keep the developer's kernelspecs and configuration out of the tests, and the tests out of them."""
@@ -31,10 +35,10 @@ def _own_jupyter_folders(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _no_pins_are_left(settings, tmp_path_factory):
+def _no_pins_are_left(user_settings, tmp_path_factory):
     """Or `prune` would keep old templates for ever, for state folders that are gone."""
     yield
-    for path in settings.home.glob("pins/*"):
+    for path in user_settings.home.glob("pins/*"):
         with contextlib.suppress(FileNotFoundError):  # another worker's gateway may be stopping
             if bytes(tmp_path_factory.getbasetemp()) + b"/" in path.read_bytes():
                 path.unlink()
@@ -55,8 +59,13 @@ def _no_vm_is_left():
 
 
 @pytest.fixture(scope="session")
-def settings(_own_jupyter_folders):
+def user_settings(_own_jupyter_folders):
     return Settings.load()
+
+
+@pytest.fixture(scope="session")
+def settings(user_settings):
+    return user_settings
 
 
 @pytest.fixture(scope="session")

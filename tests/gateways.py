@@ -4,15 +4,19 @@ import contextlib
 import json
 import re
 import signal
+import socket
 import subprocess
+import urllib.parse
 
 import httpx
+from click.testing import CliRunner
 from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 from jupyter_server.services.kernels.connection import base as framing
 from websockets.sync.client import connect
 
-from helpers import DEADLINE, WARMCELL, warmcell
+from helpers import DEADLINE, WARMCELL
+from warmcell.cli import main
 
 V1 = "v1.kernel.websocket.jupyter.org"
 
@@ -26,7 +30,7 @@ class Server:
             base_url=url,
             headers={"Authorization": f"token {token}"} if token else {},
             timeout=DEADLINE,
-            **options,
+            **{"verify": False, **options},  # loading the system's certificates takes longer than most tests
         )
 
     def create(self, **body):
@@ -53,9 +57,9 @@ class Server:
         url = f"{self.url.replace('http', 'ws', 1)}{kernel}/channels?session_id={session}&token={self.token}"
         with connect(
             url, subprotocols=protocol and [protocol], max_size=None, close_timeout=1, **options
-        ) as socket:
-            assert socket.subprotocol == protocol
-            yield Channels(socket)
+        ) as websocket:
+            assert websocket.subprotocol == protocol
+            yield Channels(websocket)
 
 
 class Gateway(Server):
@@ -73,26 +77,27 @@ class Gateway(Server):
         super().__init__(
             re.search(r"https?://\S+", banner)[0], re.search(r"token: (\S+)", banner)[1], **options
         )
+        self.exit_code = 0  # that it is expected to end with
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.http.close()
-        killed = self.process.poll() is not None
         self.process.terminate()
         self.process.communicate(timeout=DEADLINE)
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
-        assert self.process.returncode == (-signal.SIGKILL if killed else 0)
+        assert self.process.returncode == self.exit_code
         assert self.token not in self.log.read_text()
 
     def kill(self):
+        self.exit_code = -signal.SIGKILL
         self.process.kill()
         self.process.wait()
 
     def tokens(self, *arguments):
-        result = warmcell("token", *arguments, "--state-dir", self.state_dir)
-        assert result.returncode == 0, result.stderr
+        result = CliRunner().invoke(main, ["token", *arguments, "--state-dir", str(self.state_dir)])
+        assert result.exit_code == 0, result.output
         return result.stdout.strip()
 
     def owner(self, *arguments):
@@ -104,9 +109,18 @@ class Gateway(Server):
         )
 
 
+def begin_request(server, line, length):
+    """A connection on which a request's headers have been sent, and none of its body."""
+    address = urllib.parse.urlsplit(server.url)
+    connection = socket.create_connection((address.hostname, address.port), DEADLINE)
+    headers = f"Host: localhost\r\nAuthorization: token {server.token}\r\nContent-Length: {length}"
+    connection.sendall(f"{line} HTTP/1.1\r\n{headers}\r\n\r\n".encode())
+    return connection
+
+
 class Channels:
-    def __init__(self, socket):
-        self.socket = socket
+    def __init__(self, websocket):
+        self.socket = websocket
         self.session = Session()
 
     def send(self, kind, content, channel="shell", buffers=()):

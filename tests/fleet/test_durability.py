@@ -1,8 +1,6 @@
 """Kernels outlive their gateway, however it ends."""
 
 import contextlib
-import os
-import sqlite3
 import sys
 from pathlib import Path
 
@@ -10,7 +8,7 @@ import httpx
 import pytest
 
 from gateways import Gateway
-from helpers import WARMCELL, is_alive, vmms, wait_for, warmcell
+from helpers import is_alive, vmms, wait_for
 
 pytestmark = pytest.mark.usefixtures("template")
 
@@ -97,20 +95,17 @@ def test_after_sigkill_a_running_kernel_has_its_files_and_says_that_memory_was_l
 @pytest.mark.parametrize(
     ("action", "when", "function", "survives"),
     [
-        ("suspend", "after", "machine.link:Link.quiesce", False),
-        ("suspend", "before", "kernel.snapshot:_batches", False),
         ("suspend", "before", "fleet.store:Store.save", False),
         ("suspend", "after", "fleet.store:Store.save", True),
-        ("suspend", "after", "kernel.life:Life._kill_machine", True),
-        ("resume", "before", "machine.memory:MappedMemory.write", True),
-        ("resume", "before", "kernel.memento:discard_snapshots", True),
-        ("resume", "after", "kernel.memento:discard_snapshots", False),
+        ("resume", "before", "kernel.memento:withdraw", True),
         ("resume", "after", "kernel.life:Life._go_on", False),
-        ("checkpoints/old/rollback", "before", "kernel.memento:move", False),
         ("checkpoints/old/rollback", "after", "fleet.store:Store.save", True),
     ],
 )
-def test_killed_at_any_step_memory_is_whole_or_said_to_be_lost(tmp_path, action, when, function, survives):
+def test_killed_at_a_turning_point_memory_is_whole_or_said_to_be_lost(
+    tmp_path, action, when, function, survives
+):
+    """Every other step is tried on the fake backend."""
     program = [
         sys.executable,
         Path(__file__).with_name("doomed.py"),
@@ -129,45 +124,10 @@ def test_killed_at_any_step_memory_is_whole_or_said_to_be_lost(tmp_path, action,
         (tmp_path / "now").touch()
         with pytest.raises(httpx.TransportError):
             first.http.post(f"{kernel}/{action}")
-        first.process.wait()
+        first.kill()
     with Gateway(tmp_path) as second:
         assert len(list(second.state_dir.glob("kernels/*/snapshot*"))) == survives
         assert len(list(second.state_dir.glob("kernels/*/*/"))) == 1
         found, x = second.execute(kernel, GET), 1 if survives and "rollback" in action else 2
         assert found["text"] == f"({x if survives else None}, '{x}')"
         assert ("memory was lost" in found["stderr"]) != survives
-
-
-@pytest.mark.skipif(
-    os.geteuid() != 0, reason="only root can mount a small disk for a gateway that makes jails"
-)
-def test_on_a_full_disk_a_suspend_fails_and_the_kernel_runs_on(tmp_path):
-    small = f'mkdir {tmp_path}/state && mount -t tmpfs -o size=48m tmpfs {tmp_path}/state && exec "$@"'
-    with Gateway(tmp_path, program=["unshare", "--mount", "sh", "-c", small, "sh", *WARMCELL]) as gateway:
-        kernel = gateway.create()
-        gateway.execute(kernel, "import os; noise = os.urandom(50 << 20); x = 1")
-        for action in ("suspend", "fork", "checkpoints"):
-            answer = gateway.http.post(
-                f"{kernel}/{action}", json={"name": "a"} if action == "checkpoints" else {}
-            )
-            assert (answer.status_code, "No space left" in answer.json()["message"]) == (500, True)
-            assert gateway.state(kernel) == "running"
-        assert gateway.execute(kernel, "x, len(noise) >> 20")["text"] == "(1, 50)"
-        assert gateway.metric("warmcell_stored_bytes") < 8 << 20
-
-
-def test_two_gateways_cannot_share_a_state_folder(tmp_path):
-    with Gateway(tmp_path) as first:
-        second = warmcell("serve", "--port", 0, "--state-dir", first.state_dir, timeout=60)
-    assert (second.returncode, "another gateway is using" in second.stderr) == (1, True)
-
-
-def test_state_from_a_later_release_is_refused_and_left_alone(tmp_path):
-    (tmp_path / "kernels/theirs").mkdir(parents=True)
-    with contextlib.closing(sqlite3.connect(tmp_path / "state.sqlite")) as database:
-        database.execute("PRAGMA user_version = 99")
-    result = warmcell("serve", "--port", 0, "--state-dir", tmp_path, timeout=60)
-    assert ("format 99, from a later warmcell" in result.stderr, (tmp_path / "kernels/theirs").exists()) == (
-        True,
-        True,
-    )

@@ -9,8 +9,6 @@ import dataclasses
 import itertools
 import random
 
-import pytest
-
 from helpers import create, run, until, value, vmms
 from warmcell.errors import KernelDead, Unavailable
 from warmcell.kernel.execute import execute
@@ -41,8 +39,12 @@ class Model:
             assert set(held) <= set(added)
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_the_fleet_agrees_with_the_model(open_fleet, seed):
+async def test_the_fleet_agrees_with_the_model(open_fleet):
+    """On real VMs. More seeds run on the fake backend."""
+    await agree_with_the_model(open_fleet, 0, lambda: len(vmms()), delays=[0, 0.02, 0.2])
+
+
+async def agree_with_the_model(open_fleet, seed, count_machines, delays):
     choose, numbers, models, forks = random.Random(seed), itertools.count(), {}, {}
 
     async def take(step, member, delay):
@@ -74,8 +76,7 @@ async def test_the_fleet_agrees_with_the_model(open_fleet, seed):
                 models[member] = Model([], [])
             subjects = choose.sample(list(models), 2)
             script = [
-                (choose.choice(STEPS), choose.choice(subjects), choose.choice([0, 0.02, 0.2]))
-                for _ in range(7)
+                (choose.choice(STEPS), choose.choice(subjects), choose.choice(delays)) for _ in range(7)
             ]
             await asyncio.gather(*itertools.starmap(take, script))
 
@@ -92,6 +93,8 @@ async def test_the_fleet_agrees_with_the_model(open_fleet, seed):
                     models[member].check(log, held)
             models = {member: Model(*state) for member, state in found.items()}
             await until(
-                lambda: len(vmms()) == sum(m.kernel.state is State.RUNNING for m in fleet.members.values())
+                lambda: (
+                    count_machines() == sum(m.kernel.state is State.RUNNING for m in fleet.members.values())
+                )
             )
             assert {path.name for path in fleet._store.folder.glob("kernels/*")} == set(fleet.members)

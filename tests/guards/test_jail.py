@@ -1,13 +1,15 @@
 """The jail, tried with the host's own programs in the place of a VMM."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from subprocess import PIPE
 
+import psutil
 import pytest
 
-from helpers import WARMCELL, until
+from helpers import WARMCELL, is_alive, until, wait_for
 from warmcell.audit import confinement
 from warmcell.machine import cgroup, jail
 from warmcell.machine.cgroup import Limits
@@ -116,3 +118,19 @@ def test_ubuntus_apparmor_rule_is_named(monkeypatch):
     monkeypatch.setattr(jail, "_is_root", lambda: False)
     monkeypatch.setattr(jail, "_sysctl", {"kernel.apparmor_restrict_unprivileged_userns": "1"}.get)
     assert "AppArmor" in str(jail.refusal("bwrap: setting up uid map: Permission denied"))
+
+
+def test_a_jail_that_is_half_made_does_not_outlive_us():
+    program = """
+import asyncio, os, re
+from warmcell.machine import jail
+async def die(self, info, _):
+    print(re.search(rb"[0-9]+", os.read(info, 4096))[0].decode(), flush=True)
+    os.kill(os.getpid(), 9)
+jail.Jail._confine = die
+asyncio.run(jail.probe())
+"""
+    child = int(subprocess.run([sys.executable, "-c", program], stdout=PIPE).stdout)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        half_made = psutil.Process(child)
+        wait_for(lambda: not is_alive(half_made))

@@ -1,17 +1,13 @@
 """Owners' tokens, and keeping owners out of each other's way."""
 
-import contextlib
 import json
-import socket
-import urllib.parse
 
 import httpx
-import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from gateways import Gateway, Server
-from helpers import wait_for, warmcell
+from gateways import Server, begin_request
+from helpers import warmcell
 from warmcell.server.base import MAX_BODY
 from warmcell.server.callers import MAX_OPEN
 
@@ -69,7 +65,7 @@ def test_revoking_ends_open_websockets_and_streams_and_minted_tokens(gateway):
 def test_a_minted_token_expires_with_its_websocket_open(gateway):
     with gateway.kernel() as kernel:
         minted = Server(
-            gateway.url, gateway.http.post(f"{kernel}/tokens", json={"expires": 3}).json()["token"]
+            gateway.url, gateway.http.post(f"{kernel}/tokens", json={"expires": 1}).json()["token"]
         )
         with minted.channels(kernel) as channels, pytest.raises(ConnectionClosed, match="expired"):
             channels.next("nothing")
@@ -90,8 +86,10 @@ def test_two_owners_untitled_notebooks_never_share_a_kernel(gateway):
         gateway.http.delete(f"/api/sessions/{session['id']}")
 
 
-def test_quotas_answer_429_and_a_busy_gateway_503(template, tmp_path):
-    with Gateway(tmp_path, "--owner-max-kernels", 1, "--max-running", 1) as gateway:
+def test_quotas_answer_429_and_a_busy_gateway_503(serve, tmp_path):
+    with serve(
+        tmp_path, "--owner-max-kernels", 1, "--max-running", 1, constants={"fleet.room:PATIENCE": 0.1}
+    ) as gateway:
         ada, bob = gateway.owner("ada"), gateway.owner("bob")
         with ada.kernel() as kernel, ada.channels(kernel) as channels:
             channels.execute("input()", allow_stdin=True)
@@ -100,14 +98,6 @@ def test_quotas_answer_429_and_a_busy_gateway_503(template, tmp_path):
         assert (over.status_code, "`owner_max_kernels` of 1" in over.json()["message"]) == (429, True)
         assert (busy.status_code, busy.headers["Retry-After"]) == (503, "2")
         assert gateway.metric('warmcell_refusals_total{reason="owner_max_kernels"}') == 1
-
-
-def begin_request(server, line, length):
-    address = urllib.parse.urlsplit(server.url)
-    connection = socket.create_connection((address.hostname, address.port))
-    headers = f"Host: localhost\r\nAuthorization: token {server.token}\r\nContent-Length: {length}"
-    connection.sendall(f"{line} HTTP/1.1\r\n{headers}\r\n\r\n".encode())
-    return connection
 
 
 def test_a_body_is_refused_before_it_is_sent(gateway):
@@ -126,27 +116,3 @@ def test_a_refused_websocket_gives_its_place_back(gateway):
         for _ in range(MAX_OPEN + 1):
             with pytest.raises(InvalidStatus, match="400"), gateway.channels(kernel, session="%ff"):
                 pass
-
-
-def test_one_owners_flood_and_stalled_requests_neither_stall_another_nor_fill_the_gateway(gateway):
-    hog, other = gateway.owner("hog"), gateway.owner("other")
-    memory = psutil.Process(gateway.process.pid).memory_info
-    with hog.kernel() as loud, other.kernel() as quiet, contextlib.ExitStack() as stack:
-        before = memory().rss
-        unread = stack.enter_context(hog.channels(loud, max_queue=1))
-        request = unread.execute("n = 0\nwhile True: print('x' * 50_000); n += 1")
-        for _ in range(MAX_OPEN):
-            stack.enter_context(begin_request(hog, "POST /api/kernels", 1000))
-        wait_for(lambda: hog.http.get("/api/kernels").status_code == 429)
-
-        def cpu_after_the_others_cell():
-            assert other.execute(quiet, "import time; time.sleep(0.5); 1")["text"] == "1"
-            return gateway.http.get(loud).json()["warmcell"]["usage"]["cpu_seconds"]
-
-        wait_for(lambda: -cpu_after_the_others_cell() + cpu_after_the_others_cell() < 0.05)
-        assert memory().rss - before < 48 << 20
-        gateway.http.post(f"{loud}/interrupt")
-        lines = unread.printed(request).count("\n")
-        assert lines - int(gateway.execute(loud, "n")["text"]) in (0, 1)
-        stack.close()
-        wait_for(lambda: hog.http.get("/api/kernels").status_code == 200)

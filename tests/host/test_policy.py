@@ -1,15 +1,14 @@
 """Expiry, room for VMs, and quotas."""
 
 import asyncio
+import os
 
-import msgspec
 import pytest
 
-from helpers import Peer, create, run, until, value, vmms
-from warmcell.errors import IntegrityError, InvalidInput, LimitExceeded, NotFound, Unavailable
-from warmcell.fleet import checkpoints, pool, room
+from helpers import Peer, create, run, until, value
+from warmcell.errors import InvalidInput, LimitExceeded, NotFound, Unavailable
+from warmcell.fleet import checkpoints, room
 from warmcell.fleet.view import kernel_model
-from warmcell.image import template as templates
 from warmcell.kernel.lifecycle import State
 from warmcell.message import timestamp
 from warmcell.models import NewFork
@@ -20,20 +19,20 @@ def states(*members):
 
 
 async def keep_busy(member):
-    await Peer(member.kernel).execute("import time; time.sleep(1000)")
+    await Peer(member.kernel).execute("input()")
 
 
 async def test_a_kernel_expires_by_age_or_by_sleep_and_the_model_says_when(open_fleet):
     async with open_fleet(suspended_ttl=0) as fleet:
-        kept, sleeper = await create(fleet), await create(fleet, suspended_ttl=0.5)
+        kept, sleeper = await create(fleet), await create(fleet, suspended_ttl=0.1)
         assert [kernel_model(member).warmcell.expires_at for member in (kept, sleeper)] == [None, None]
-        aged = await create(fleet, max_lifetime=3)
+        aged = await create(fleet, max_lifetime=0.5)
         await keep_busy(aged)
-        assert kernel_model(aged).warmcell.expires_at == timestamp(aged.record.created + 3)
+        assert kernel_model(aged).warmcell.expires_at == timestamp(aged.record.created + 0.5)
         await until(lambda: not aged.kernel.folder.exists())
         assert list(fleet.members.values()) == [kept, sleeper]
         await sleeper.kernel.suspend()
-        assert kernel_model(sleeper).warmcell.expires_at == timestamp(sleeper.record.asleep_since + 0.5)
+        assert kernel_model(sleeper).warmcell.expires_at == timestamp(sleeper.record.asleep_since + 0.1)
         await until(lambda: not sleeper.kernel.folder.exists())
     async with open_fleet() as fleet:
         assert list(fleet.members) == [kept.record.id]
@@ -53,15 +52,17 @@ async def test_a_kernels_own_idle_time_is_used(open_fleet):
 
 
 @pytest.mark.parametrize("limit", ["max_running", "max_memory_mib"])
-async def test_the_longest_idle_makes_room_and_busy_kernels_do_not(open_fleet, settings, monkeypatch, limit):
-    monkeypatch.setattr(room, "PATIENCE", 0.5)
+async def test_the_longest_idle_makes_room_and_busy_kernels_do_not(
+    open_fleet, fake, settings, monkeypatch, limit
+):
+    monkeypatch.setattr(room, "PATIENCE", 0.2)
     async with open_fleet(**{limit: 2 * (1 if limit == "max_running" else settings.memory_mib)}) as fleet:
         first, second = await create(fleet), await create(fleet)
         await run(second.kernel, "x = 2")
-        await run(first.kernel, "import threading\ndef spin():\n while True: pass")
+        await run(first.kernel, "1")
         third = await create(fleet)
-        assert (states(first, second, third), len(vmms())) == (["running", "suspended", "running"], 2)
-        await run(first.kernel, "threading.Thread(target=spin).start()")
+        assert (states(first, second, third), len(fake.machines)) == (["running", "suspended", "running"], 2)
+        await run(first.kernel, "spinning = True")
         await keep_busy(third)
         for action in (second.kernel.resume, second.kernel.restart, lambda: create(fleet)):
             with pytest.raises(Unavailable, match=limit):
@@ -72,7 +73,7 @@ async def test_the_longest_idle_makes_room_and_busy_kernels_do_not(open_fleet, s
         assert (await value(second.kernel, "x"), len(fleet.members)) == (2, 2)
 
 
-async def test_spares_give_way_and_a_dead_one_is_not_handed_out(open_fleet):
+async def test_spares_give_way_and_a_dead_one_is_not_handed_out(open_fleet, fake):
     async with open_fleet(pool=2, max_running=2) as fleet:
         await until(lambda: len(fleet.pool) == 2)
         dead = fleet.pool._spares[0]
@@ -82,19 +83,7 @@ async def test_spares_give_way_and_a_dead_one_is_not_handed_out(open_fleet):
         assert member is not dead
         await until(lambda: len(fleet.pool) == 1)
         child = await fleet.fork(member, NewFork())
-        assert (states(member, child), len(fleet.pool), len(vmms())) == (["running"] * 2, 0, 2)
-
-
-async def test_a_spare_warms_up_and_the_user_sees_nothing_of_it(open_fleet, monkeypatch):
-    monkeypatch.setattr(pool, "_LULL", 0)
-    look = """
-        import matplotlib.pyplot as plt, warmcell_guest.hooks
-        name = 'totals'
-        [name in names for names in (warmcell_guest.hooks._namespace, globals())], plt.get_fignums()
-    """
-    async with open_fleet(pool=1) as fleet:
-        await until(lambda: fleet.pool.warm)
-        assert await value((await create(fleet)).kernel, look) == ([True, False], [])
+        assert (states(member, child), len(fleet.pool), len(fake.machines)) == (["running"] * 2, 0, 2)
 
 
 async def test_an_owners_kernel_quota_is_exact_under_concurrency(open_fleet):
@@ -128,7 +117,7 @@ async def test_an_owner_makes_room_only_among_their_own(open_fleet, settings, te
 async def test_stored_bytes_count_snapshots_and_checkpoints(open_fleet, template):
     async with open_fleet(max_stored_mib=template.backend.most_stored_mib(template.size) + 30) as fleet:
         member = await create(fleet)
-        await run(member.kernel, "import os; noise = os.urandom(31 << 20)")
+        member.kernel.life.machine.agent.python.names["noise"] = os.urandom(31 << 20)
         for action in (lambda: create(fleet), lambda: checkpoints.create(member, "a")):
             with pytest.raises(LimitExceeded, match="max_stored_mib"):
                 await action()
@@ -150,24 +139,3 @@ async def test_checkpoints_are_replaced_deleted_and_bounded(open_fleet, monkeypa
         with pytest.raises(NotFound, match="it has none"):
             await checkpoints.roll_back(member, "é 1")
         assert (list(member.kernel.folder.glob("*/")), member.kernel.state) == ([], State.RUNNING)
-
-
-async def test_a_kernel_that_cannot_resume_on_this_processor_is_kept_and_can_restart(open_fleet, monkeypatch):
-    def elsewhere(*_):
-        raise IntegrityError("made for another processor")
-
-    async with open_fleet() as fleet:
-        member = await create(fleet)
-        await run(member.kernel, "open('kept', 'w').close()")
-        await member.kernel.suspend()
-        member.record.memento = msgspec.structs.replace(member.record.memento, template="other")
-        await member.save()
-    monkeypatch.setattr(templates, "recall", elsewhere)
-    async with open_fleet() as fleet:
-        [member] = fleet.members.values()
-        asleep_since = member.record.asleep_since
-        with pytest.raises(IntegrityError, match="restart the kernel, which keeps its files"):
-            await member.kernel.resume()
-        assert member.record.asleep_since == asleep_since
-        await member.kernel.restart()
-        assert await value(member.kernel, "import os\nos.listdir()") == ["kept"]

@@ -14,7 +14,7 @@ import pytest
 import trustme
 from websockets.exceptions import InvalidStatus
 
-from gateways import Gateway, Server
+from gateways import Server
 from helpers import ROOT, wait_for, warmcell
 
 APP = "https://app.example.com"
@@ -42,9 +42,9 @@ def test_by_default_it_is_on_loopback_and_answers_no_other_name_or_site(gateway)
         pass
 
 
-def test_cors_for_a_site_that_is_allowed(template, tmp_path):
+def test_cors_for_a_site_that_is_allowed(serve, tmp_path):
     with (
-        Gateway(tmp_path, "--allowed-origins", f"{APP}/, http://b.test") as gateway,
+        serve(tmp_path, "--allowed-origins", f"{APP}/, http://b.test") as gateway,
         gateway.kernel() as kernel,
     ):
         preflight = httpx.options(gateway.url + kernel, headers={"Origin": APP})
@@ -61,13 +61,13 @@ def test_cors_for_a_site_that_is_allowed(template, tmp_path):
             assert channels.printed(channels.execute("print(1)")) == "1\n"
 
 
-def test_tls(template, tmp_path):
+def test_tls(serve, tmp_path):
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
     trust = ssl.create_default_context(cafile=tmp_path / "ca.pem")
     with (
-        Gateway(tmp_path, "--tls-cert", tmp_path / "both.pem", verify=trust) as gateway,
+        serve(tmp_path, "--tls-cert", tmp_path / "both.pem", verify=trust) as gateway,
         gateway.kernel() as kernel,
     ):
         with gateway.channels(kernel, ssl=trust) as channels:
@@ -103,9 +103,9 @@ def nginx(folder, upstream):
             process.terminate()
 
 
-def test_a_base_path_behind_nginx(template, tmp_path):
+def test_a_base_path_behind_nginx(serve, tmp_path):
     with (
-        Gateway(tmp_path, "--base-path", "warmcell/", "--allowed-hosts", "kernels.example.com") as gateway,
+        serve(tmp_path, "--base-path", "warmcell/", "--allowed-hosts", "kernels.example.com") as gateway,
         nginx(tmp_path, gateway.url.removesuffix("/warmcell")) as front,
     ):
         proxied = Server(f"{front}/warmcell", gateway.token)

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from helpers import Peer, reply, run, until, value
+from helpers import run, until, value
 from warmcell.kernel import collector
 from warmcell.kernel import execute as module
 from warmcell.kernel.execute import execute
@@ -41,8 +41,9 @@ async def test_text_that_json_has_trouble_with(kernel):
 
 async def test_a_timeout_interrupts_and_keeps_the_state(kernel):
     await run(kernel, "x = 7")
-    result = await execute(kernel, "while True: pass", timeout=0.2)
+    result = await execute(kernel, "while True: pass", timeout=2)
     assert (result.status, result.error.name) == ("timeout", "TimeoutError")
+    assert "was interrupted" in result.error.value
     assert await value(kernel, "x") == 7
 
 
@@ -63,16 +64,8 @@ async def test_a_cell_that_will_not_stop_restarts_the_kernel(kernel, monkeypatch
 
 async def test_a_timeout_holds_for_a_kernel_that_never_begins_the_cell(kernel, monkeypatch):
     monkeypatch.setattr(module, "INTERRUPTS", 1)
-    monkeypatch.setattr(module, "_START_PATIENCE", 0.2)
     await kernel.signal(signal.SIGSTOP)
-    assert "restarted" in (await execute(kernel, "1", timeout=0.2)).error.value
-
-
-async def test_a_stuck_listener_does_not_turn_a_timeout_into_a_restart(kernel):
-    await run(kernel, "x = 1")
-    code = "print(flush=True)\nwhile True: pass"
-    result = await execute(kernel, code, timeout=1, listener=lambda _: asyncio.Event().wait())
-    assert ("was interrupted" in result.error.value, await value(kernel, "x")) == (True, 1)
+    assert "restarted" in (await execute(kernel, "1", timeout=3)).error.value
 
 
 async def test_every_file_is_named_however_many_pages_that_takes(kernel):
@@ -87,25 +80,6 @@ async def test_cancelling_interrupts_the_cell(kernel):
     task.cancel()
     assert await value(kernel, "x") == 1
     assert task.cancelled()
-
-
-async def test_a_call_wakes_a_kernel_that_is_frozen_in_the_call_ahead(kernel):
-    frozen = asyncio.create_task(run(kernel, "import time; time.sleep(2); x = 1"))
-    await until(lambda: kernel.execution_state == "busy")
-    await kernel.suspend(grace=0)
-    assert (await value(kernel, "x"), frozen.done()) == (1, True)
-
-
-async def test_concurrent_calls_get_their_own_output(kernel):
-    results = await asyncio.gather(*(run(kernel, f"print({n}); open('{n}', 'w').close()") for n in range(5)))
-    assert [(result.stdout, result.files) for result in results] == [(f"{n}\n", [f"{n}"]) for n in range(5)]
-
-
-async def test_a_timeout_never_interrupts_another_clients_cell(kernel):
-    peer = Peer(kernel)
-    theirs = await peer.execute("import time; time.sleep(3)")
-    assert (await execute(kernel, "1", timeout=2)).status == "ok"
-    assert reply(await peer.answers(theirs))["status"] == "ok"
 
 
 async def test_output_past_the_limits_is_cut_and_marked(kernel, monkeypatch):

@@ -99,11 +99,14 @@ async def test_a_shutdown_does_not_wake_it(kernel, monkeypatch):
     assert (kernel.state, kernel.exit_code) == (State.DEAD, 0)
 
 
-async def test_a_request_that_ipykernel_ignores_does_not_keep_it_awake_for_ever(start):
+@pytest.mark.parametrize("version", [b'"5.3", "subshell_id": "none"', b'"five"', b'"5.3"'])
+async def test_a_request_that_ipykernel_drops_gets_an_error_and_does_not_keep_it_awake(start, version):
+    """For a subshell that there is not; with a header that cannot be read; and only with no code."""
     kernel = await start(idle_suspend=IDLE)
     peer = Peer(kernel)
-    request = Message.new(Lane.SHELL, "execute_request", {"code": "1"}, session="test")
-    request.header = request.header.replace(b"{", b'{"subshell_id": "none",', 1)
+    request = Message.new(Lane.SHELL, "execute_request", {}, session="test")
+    request.header = request.header.replace(b'"5.3"', version)
     await mail.send(kernel, peer.client, request)
+    assert reply(await peer.answers(request))["status"] == "error"
     await asleep(kernel)
     assert printed(await peer.answers(await peer.execute("print(2)"))) == "2\n"

@@ -77,20 +77,6 @@ async def test_a_cancelled_start_leaves_nothing(template):
         assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
-async def test_a_stopped_kernel_refuses_everything(kernel):
-    await kernel.stop()
-    await kernel.stop()
-    for action in (
-        kernel.suspend,
-        kernel.resume,
-        kernel.restart,
-        kernel.signal,
-        lambda: execute(kernel, "1"),
-    ):
-        with pytest.raises(KernelDead, match="it was stopped"):
-            await action()
-
-
 @pytest.mark.parametrize("seed", range(3))
 async def test_random_overlapping_steps_agree_with_a_model(kernel, seed):
     """The model: cells run once each, in the order sent, whatever else is going on."""

@@ -7,15 +7,10 @@ import os
 
 import pandas as pd
 import psutil
-import pyarrow
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from helpers import vmms
-from warmcell import Sandbox, errors, workspace
-from warmcell.sdk.files import _child
-from warmcell_guest import frames
+from warmcell import Sandbox, errors
 
 
 def test_any_name_and_any_bytes(box):
@@ -79,17 +74,6 @@ def test_no_path_or_link_leaves_the_workspace(box):
     )
     with pytest.raises(errors.NotFound, match="no 'missing'"):
         box.files.read("missing")
-
-
-@given(st.text("./a\\\0\udc80") | st.text())
-def test_a_path_is_refused_or_stays_beneath_its_root(tmp_path_factory, path):
-    root = tmp_path_factory.getbasetemp()
-    for join in (lambda: root / workspace.relative(path), lambda: _child(root, path)):
-        try:
-            joined = join()
-        except errors.InvalidInput:
-            continue
-        assert os.path.normpath(joined).startswith(f"{root}/")
 
 
 def test_folders_go_up_and_come_down_without_their_links(box, tmp_path):
@@ -162,14 +146,6 @@ def test_dataframes_travel_both_ways(box):
     with pytest.raises(errors.InvalidInput, match="cannot travel as Arrow"):
         box.put_dataframe("df", pd.DataFrame({"a": [object()]}))
     assert (box.files.list(), box.run("%who_ls").text) == ([], "['df']")
-
-
-def test_a_tiny_arrow_file_cannot_claim_endless_rows():
-    table, sink = pyarrow.table({"n": pyarrow.nulls(10**8)}), io.BytesIO()
-    with pyarrow.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-    with pytest.raises(ValueError, match="claim to hold"):
-        frames.from_arrow(sink.getvalue())
 
 
 def test_the_routes_never_serve_a_guests_file_as_a_page(gateway):

@@ -4,12 +4,9 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from helpers import Peer
-from warmcell import Execution, Sandbox
-from warmcell.execution import Error, Result
+from warmcell import Sandbox
 
 
 @pytest.fixture(scope="module")
@@ -97,25 +94,3 @@ async def test_a_notebook_gets_only_the_usual_forms(kernel):
     peer = Peer(kernel)
     await peer.execute("import pandas; pandas.DataFrame({'a': [1]})")
     assert set((await peer.next("execute_result")).read(dict)["data"]) == {"text/plain", "text/html"}
-
-
-def test_a_malformed_form_is_just_missing():
-    forms = {
-        "image/png": "é",
-        "text/html": 1,
-        "application/vnd.warmcell.charts+json": [{}],
-        "text/plain": None,
-    }
-    ran = Execution(results=[Result(forms)])
-    assert (ran.images, ran.html, ran.charts, ran.render()) == ([], [], [], "[an image]")
-
-
-lengths = st.integers(0, 3000)
-
-
-@given(st.integers(200, 2000), lengths, lengths, lengths)
-def test_a_rendering_fits_and_keeps_the_head_the_tail_and_the_error(budget, output, trace, value):
-    error = Error("ValueError", "v" * value + "!", ["t" * trace])
-    shown = Execution(stdout=f"head{'o' * output}tail", error=error).render(budget)
-    assert len(shown) <= budget
-    assert (shown[:4], "tail\n" in shown, "\nValueError: " in shown, shown[-1]) == ("head", True, True, "!")

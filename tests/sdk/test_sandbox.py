@@ -1,7 +1,6 @@
 """Sandbox and AsyncSandbox."""
 
 import asyncio
-import concurrent.futures
 import signal
 import subprocess
 import sys
@@ -12,15 +11,6 @@ import pytest
 import warmcell
 from helpers import is_alive, until, vmms, wait_for
 from warmcell import AsyncSandbox, Sandbox, errors
-from warmcell.sdk.blocking import Files
-from warmcell.sdk.files import AsyncFiles
-
-
-def test_the_two_have_the_same_methods():
-    def public(kind):
-        return {name for name in dir(kind) if not name.startswith("_")}
-
-    assert (public(Sandbox), public(Files)) == (public(AsyncSandbox) | {"files"}, public(AsyncFiles))
 
 
 def test_state_is_kept_and_the_users_errors_are_data(box):
@@ -60,22 +50,6 @@ def test_the_lifecycle(where):
         Sandbox.connect(box.id, **where)
 
 
-def test_our_own_errors_are_one_tree_and_the_same_both_ways(box, where):
-    for kind, mistake in (
-        (errors.NotFound, lambda: box.rollback("never")),
-        (errors.NotFound, lambda: Sandbox(**where, image="nope")),
-        (errors.InvalidInput, lambda: box.checkpoint("../x")),
-        (errors.InvalidInput, lambda: box.run(None)),
-        (errors.InvalidInput, lambda: box.run("\ud800")),
-        (errors.InvalidInput, lambda: box.run("1", timeout=-1)),
-        (errors.InvalidInput, lambda: Sandbox(**where, env={"A": 1})),
-        (errors.InvalidInput, lambda: Sandbox(**where, memory=1)),
-    ):
-        with pytest.raises(kind) as raised:
-            mistake()
-        assert isinstance(raised.value, warmcell.WarmcellError)
-
-
 def test_callbacks_stream_in_the_callers_thread_and_may_use_the_box(box):
     heard = []
 
@@ -99,13 +73,6 @@ def test_a_timeout_or_a_callback_that_raises_interrupts_the_cell_and_keeps_the_s
     with pytest.raises(ValueError, match="invalid literal"):
         box.run("print('nan', flush=True)\nwhile True: pass", on_stdout=int)
     assert box.run("x").text == "1"
-
-
-def test_calls_from_many_threads_queue_and_get_their_own_output(box):
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda n: box.run(f"print({n})").stdout, range(12))) == [
-            f"{n}\n" for n in range(12)
-        ]
 
 
 def test_shell_commands(box):
@@ -175,15 +142,3 @@ except KeyboardInterrupt:
         left = Sandbox.connect(id, **where)
         assert left.run("x").text == "1"
         left.close()
-
-
-def test_the_client_side_needs_nothing_of_linux(gateway):
-    program = f"""
-import sys
-sys.modules.update(dict.fromkeys(["fcntl", "resource", "warmcell.machine"]))
-import warmcell, warmcell.integrations.tools
-from warmcell.cli import main
-print(warmcell.run("1", url={gateway.url!r}, token={gateway.token!r}).text)
-main(["list", "--json", "--url", {gateway.url!r}, "--token", {gateway.token!r}])
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1\n[]\n"

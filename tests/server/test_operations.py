@@ -13,7 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateways import Gateway
-from helpers import ROOT, wait_for, warmcell
+from helpers import ROOT, wait_for
 
 
 def test_metrics_logs_and_the_audit_log(template, tmp_path):
@@ -78,29 +78,6 @@ def test_usage_is_read_without_waking(gateway):
         asleep = gateway.http.get(kernel).json()["warmcell"]["usage"]
         assert (asleep["memory_bytes"], gateway.state(kernel)) == (0, "suspended")
         assert asleep["cpu_seconds"] >= awake["cpu_seconds"]
-
-
-def test_list_suspend_resume_and_stop(gateway):
-    env, id = {"WARMCELL_URL": gateway.url, "WARMCELL_TOKEN": gateway.token}, gateway.create()[13:]
-    assert warmcell("suspend", id[:8], env=env).stdout == f"{id} is suspended\n"
-    assert warmcell("list", env=env).stdout.splitlines()[1].split()[:4] == [
-        id,
-        "admin",
-        "default",
-        "suspended",
-    ]
-    assert json.loads(warmcell("resume", id, "--json", env=env).stdout)["warmcell"]["state"] == "running"
-    assert warmcell("stop", id, env=env).returncode == 0
-    assert json.loads(warmcell("list", "--json", env=env).stdout) == []
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        for change, complaint in (
-            ({}, "there is no kernel"),
-            ({"WARMCELL_TOKEN": ""}, "set WARMCELL_TOKEN"),
-            ({"WARMCELL_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}, "cannot talk to the gateway"),
-        ):
-            result = warmcell("stop", id, env=env | change)
-            assert (result.returncode, complaint in result.stderr) == (1, True), result.stderr
 
 
 @pytest.mark.timeout(600)

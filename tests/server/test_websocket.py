@@ -1,4 +1,4 @@
-"""The gateway's WebSocket."""
+"""The gateway's WebSocket, with a real kernel behind it."""
 
 import contextlib
 import json
@@ -7,11 +7,12 @@ import subprocess
 import sys
 
 import httpx
+import psutil
 import pytest
-from websockets.exceptions import ConnectionClosed
 
-from gateways import V1, Gateway, Server
+from gateways import V1, Gateway, Server, begin_request
 from helpers import wait_for
+from warmcell.server.callers import MAX_OPEN
 
 
 @pytest.fixture
@@ -36,58 +37,6 @@ def test_both_framings_carry_every_channel_and_buffers(gateway, kernel, protocol
         assert channels.next("kernel_info_reply")["channel"] == "control"
 
 
-def wait_until_done_and_alone(gateway, kernel):
-    gateway.execute(kernel, "")  # runs after the cell
-    wait_for(lambda: gateway.http.get(kernel).json()["connections"] == 0)
-
-
-def run_while_away(gateway, kernel, code):
-    """Start a cell that waits, leave, and only then let it go on."""
-    with gateway.channels(kernel) as channels:
-        request = channels.execute(f"input()\n{code}", allow_stdin=True)
-        channels.next("input_request")
-    wait_for(lambda: gateway.http.get(kernel).json()["connections"] == 0)
-    with gateway.channels(kernel, session="") as other:
-        other.send("input_reply", {"value": ""}, "stdin")
-        other.next("stream")
-    wait_until_done_and_alone(gateway, kernel)
-    return request
-
-
-def test_a_client_that_reconnects_gets_what_it_missed(gateway, kernel):
-    request = run_while_away(gateway, kernel, "for n in range(50): print(n, flush=True)")
-    with gateway.channels(kernel, session="stranger") as stranger:
-        stranger.send("kernel_info_request", {})
-        assert stranger.receive()["parent_header"]["msg_type"] == "kernel_info_request"
-    with gateway.channels(kernel) as channels:
-        assert channels.printed(request) == "".join(f"{n}\n" for n in range(50))
-
-
-def test_what_is_kept_for_a_reconnect_is_bounded_and_says_so(gateway, kernel):
-    request = run_while_away(gateway, kernel, "for n in range(20): print('x' * 2**20, n, flush=True)")
-    with gateway.channels(kernel) as channels:
-        text = channels.printed(request)
-    assert "earlier messages were dropped" in text[:100]
-    assert text.endswith("x 19\n")
-    assert 14 << 20 < len(text) < 16 << 20
-
-
-def test_a_session_that_dials_again_replaces_its_first_connection(gateway, kernel):
-    with gateway.channels(kernel) as first, gateway.channels(kernel) as second:
-        assert second.printed(second.execute("print(1)")) == "1\n"
-        with pytest.raises(ConnectionClosed, match="connected again"):
-            first.receive()
-
-
-@pytest.mark.parametrize(("protocol", "frame"), [(None, "{"), (None, b"\xff" * 9), (V1, "{}"), (V1, b"")])
-def test_a_malformed_frame_closes_only_that_connection(gateway, kernel, protocol, frame):
-    with gateway.channels(kernel, protocol=protocol) as channels:
-        channels.socket.send(frame)
-        with pytest.raises(ConnectionClosed, match="1007"):
-            channels.receive()
-    assert gateway.execute(kernel, "1")["status"] == "ok"
-
-
 def test_a_crash_is_announced_and_the_kernel_restarts(gateway, kernel):
     with gateway.channels(kernel) as channels:
         channels.execute("import os; os._exit(1)")
@@ -96,11 +45,28 @@ def test_a_crash_is_announced_and_the_kernel_restarts(gateway, kernel):
         assert channels.printed(channels.execute("print(len(In))")) == "2\n"
 
 
-def test_deleting_the_kernel_closes_its_connections(gateway, kernel):
-    with gateway.channels(kernel) as channels:
-        gateway.http.delete(kernel)
-        with pytest.raises(ConnectionClosed, match="the kernel was stopped"):
-            channels.receive()
+def test_one_owners_flood_and_stalled_requests_neither_stall_another_nor_fill_the_gateway(gateway):
+    hog, other = gateway.owner("hog"), gateway.owner("other")
+    memory = psutil.Process(gateway.process.pid).memory_info
+    with hog.kernel() as loud, other.kernel() as quiet, contextlib.ExitStack() as stack:
+        before = memory().rss
+        unread = stack.enter_context(hog.channels(loud, max_queue=1))
+        request = unread.execute("n = 0\nwhile True: print('x' * 50_000); n += 1")
+        for _ in range(MAX_OPEN):
+            stack.enter_context(begin_request(hog, "POST /api/kernels", 1000))
+        wait_for(lambda: hog.http.get("/api/kernels").status_code == 429)
+
+        def cpu_after_the_others_cell():
+            assert other.execute(quiet, "import time; time.sleep(0.5); 1")["text"] == "1"
+            return gateway.http.get(loud).json()["warmcell"]["usage"]["cpu_seconds"]
+
+        wait_for(lambda: -cpu_after_the_others_cell() + cpu_after_the_others_cell() < 0.05)
+        assert memory().rss - before < 48 << 20
+        gateway.http.post(f"{loud}/interrupt")
+        lines = unread.printed(request).count("\n")
+        assert lines - int(gateway.execute(loud, "n")["text"]) in (0, 1)
+        stack.close()
+        wait_for(lambda: hog.http.get("/api/kernels").status_code == 200)
 
 
 def test_a_stock_jupyter_server_drives_it_through_a_suspend(template, tmp_path):

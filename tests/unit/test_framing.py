@@ -28,7 +28,8 @@ def messages(draw):
 
 
 def encode_legacy(message):
-    frame, binary = framing.encode_legacy(message)
+    pieces, binary = framing.legacy_pieces(message)
+    frame = b"".join(pieces)
     return frame if binary else frame.decode()
 
 
