@@ -11,6 +11,7 @@ from pathlib import Path
 
 import asleep
 import loads
+import neighbours
 import report
 import soak
 import steps
@@ -27,7 +28,7 @@ BACKENDS = {
     "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
     "gvisor": {"backend": "gvisor"},
 }
-DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads")
+DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads", "neighbours")
 PARTS = (*DEFAULT_PARTS, "asleep", "soak")
 
 
@@ -41,6 +42,7 @@ def measure(template: Template, backend: str, options: argparse.Namespace) -> It
         "boot": races.against_a_cold_boot(rounds=2),
         "steps": steps.measure(template, options.rounds),
         "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
+        "neighbours": neighbours.measure(flags),
         "asleep": asleep.measure(flags),
         "soak": soak.measure(flags, options.kills, options.seed, options.out / f"soak-{backend}.log"),
     }

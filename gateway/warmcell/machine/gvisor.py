@@ -1,7 +1,9 @@
 """The gVisor backend: a kernel in user space, the Sentry, in the place of a VMM and its Linux."""
 
 import contextlib
+import errno
 import os
+import shutil
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -92,7 +94,7 @@ class GvisorMachine(Machine):
         if self._checkpoint is not None:
             with self._until_running:
                 checkpoint, self._checkpoint = self._checkpoint, None
-                await self._ask(checkpoints.load, self._control, self._layout, checkpoint)
+                await self._ask(self._load, checkpoint)
         elif self._paused:  # a snapshot may have failed before that
             self._stop_saving()
             await self._ask(self._control.call, "containerManager.Resume")
@@ -132,6 +134,17 @@ class GvisorMachine(Machine):
                     done.add(thread)
                     with contextlib.suppress(OSError):
                         Path(f"/proc/{thread}/timerslack_ns").write_text(str(nanoseconds))
+
+    def _load(self, checkpoint: int) -> None:
+        """/workspace goes back into a file on the host. If that has no room, gVisor says "bad address"."""
+        folder = self.hardware.disks[0].parent
+        is_tight = shutil.disk_usage(folder).free < sparse.stored_bytes(folder, deep=False)
+        try:
+            checkpoints.load(self._control, self._layout, checkpoint)
+        except OSError as error:
+            if is_tight:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
 
     def _save(self) -> Generator[Extent, None, None]:
         try:

@@ -5,7 +5,7 @@ import errno
 import fcntl
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 PAGE = 4096
@@ -31,7 +31,8 @@ def copy(source: Path, target: Path) -> None:
         fcntl.ioctl(new, _SHARE_BLOCKS, old.fileno())
         return
     target.unlink()
-    create(target, source.stat().st_size, read(source))
+    with contextlib.closing(read(source)) as extents:
+        create(target, source.stat().st_size, extents)
 
 
 def is_in_memory(path: Path) -> bool:
@@ -52,7 +53,7 @@ def stored_bytes(folder: Path, *, deep: bool = True) -> int:
     return total
 
 
-def read(path: Path) -> Iterator[Extent]:
+def read(path: Path) -> Generator[Extent, None, None]:
     """Everything in the file that is not a hole."""
     with path.open("rb", buffering=0) as file:
         descriptor, end = file.fileno(), 0
