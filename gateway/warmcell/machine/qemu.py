@@ -13,7 +13,7 @@ from qemu.qmp import QMPClient, QMPError
 
 from warmcell import text, waiting
 from warmcell.errors import MachineError
-from warmcell.machine import kvm
+from warmcell.machine import ioapic, kvm
 from warmcell.machine.base import (
     DISKS,
     INITRD,
@@ -195,7 +195,8 @@ class Qemu(Backend):
             return machine
 
     async def restore(self, hardware: Hardware, state: State) -> Machine:
-        async with self._launched(hardware, ["-incoming", "defer"], {}, state.devices) as machine:
+        devices = ioapic.release_lines(state.devices)
+        async with self._launched(hardware, ["-incoming", "defer"], {}, devices) as machine:
             # Memory goes first: a virtio device reads its rings as it is loaded.
             if state.pages:
                 await waiting.in_thread(machine.memory.write, state.pages)
