@@ -5,25 +5,23 @@ That tests function, not speed. Each setup gets a host of its own.
 
 import argparse
 import asyncio
-import io
+import dataclasses
 import os
 import re
 import shlex
-import socket
 import sys
-import tarfile
 import time
-from pathlib import Path
+
+import host
+import msgspec
 
 from warmcell import text
-from warmcell.image import images, initrd, recipe
-from warmcell.image.recipe import Recipe
-from warmcell.machine import kvm, scratch
-from warmcell.machine.jail import Confinement, Jail
+from warmcell.image import images, recipe
 from warmcell.settings import Settings
 
-ROOT = Path(__file__).parents[2]
-PATIENCE = 3600
+SILENCE_TIMEOUT = 1200  # seconds that a lab host may print nothing for. Each test has a shorter limit
+TEST_TIMEOUT = 900
+TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
 
 # What each must end up with, and its settings. Two of them leave the choice to `auto`.
 SETUPS = {
@@ -31,135 +29,105 @@ SETUPS = {
     "vsock": ("qemu kvm vsock", {"WARMCELL_BACKEND": "qemu", "WARMCELL_TRANSPORT": "vsock"}),
     "firecracker": ("firecracker kvm vsock", {"WARMCELL_FIRECRACKER": "/workspace/firecracker"}),
 }
-# A guest inside an emulated host can take minutes to boot, which anywhere else means that KVM is broken.
-BUILD = (
-    "import runpy; from warmcell.image import backends; backends.BOOT_PATIENCE = 600; "
-    "runpy.run_module('warmcell', run_name='__main__')"
-)
-SUITE = ["tests/backend", "tests/lab"]
-DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "kvm_amd", "vhost_vsock")
-TEST_TOOLS = ("hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
+
+FULL_SUITE = ["tests/backend", "tests/lab"]
+SHORT_SUITE = [
+    "tests/lab/test_lab.py::test_the_backend_is_the_one_that_this_lab_is_for",
+    "tests/backend/test_clones.py::test_clones_differ_in_every_part_of_their_identity",
+    "tests/backend/test_clones.py::test_the_clock_is_right_at_start_and_at_resume",
+    "tests/backend/test_channels.py::test_shell_and_iopub",
+    "tests/backend/test_channels.py::test_stdin_goes_to_the_client_that_asked",
+    "tests/backend/test_channels.py::test_control_answers_during_a_cell",
+    "tests/backend/test_channels.py::test_interrupt_stops_the_cell_and_keeps_the_state",
+    "tests/backend/test_interrupt_lines.py",
+    "tests/backend/test_branches.py::test_kernels_and_checkpoints_come_back_from_disk",
+]
+
+# Two things that make a template slow to build here: warming up Jedi, and clearing all memory at boot,
+# which a guest with half of its host's memory does not do.
+QUICK_BUILD = {"WARMCELL_IMAGE": "quick", "WARMCELL_MEMORY_MIB": str(host.MEMORY_MIB // 2)}
+NO_JEDI = recipe.Hooks(ready="get_ipython().Completer.use_jedi = False")
 
 
-def host_recipe():
-    pins = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements/dev.txt").read_text(), re.MULTILINE))
-    return Recipe(
-        "lab",
-        debian=["bubblewrap"],
-        python=[f"{name}=={pins[name]}" for name in TEST_TOOLS],
-        requirements=(ROOT / "requirements/run.txt").read_text(),
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What each lab host is to run."""
+
+    pytest_arguments: list[str]
+    env: dict[str, str]
+
+
+def plan_for(options, pytest_arguments):
+    if options.short:
+        return Plan([*SHORT_SUITE, *pytest_arguments], QUICK_BUILD)
+    if options.resumes:
+        arguments = ["tests/lab/test_resumes.py", "--capture=no", "--timeout=0", *pytest_arguments]
+        return Plan(arguments, {**QUICK_BUILD, "LAB_RESUMES": str(options.resumes)})
+    return Plan(pytest_arguments or FULL_SUITE, {"WARMCELL_IMAGE": "small", "WARMCELL_MEMORY_MIB": "512"})
+
+
+async def obtain_image(home):
+    """Build the one root file system that serves both the lab host and its guests."""
+    locked = (host.ROOT / "requirements/dev.txt").read_text()
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)", locked, re.MULTILINE))
+    small = recipe.load(host.ROOT / "tests/small.toml")
+    source = msgspec.structs.replace(
+        small,
+        debian=[*small.debian, "bubblewrap"],
+        python=[*small.python, *(f"{name}=={pins[name]}" for name in TEST_TOOLS)],
+        requirements=(host.ROOT / "requirements/run.txt").read_text(),
     )
+    image = await images.obtain(home, source, lambda step: print(step, flush=True))
+    images.remember(home, source)
+    images.remember(home, msgspec.structs.replace(source, name="quick", hooks=NO_JEDI))
+    return image
 
 
-def job(setup, pytest_arguments):
+def job(setup, plan):
     expected, settings = SETUPS[setup]
     env = {
         "PATH": "/usr/local/bin:/usr/bin:/usr/sbin",
         "PYTHONPATH": "/workspace/gateway:/workspace/guest_image",
         "WARMCELL_HOME": "/workspace/home",
-        "WARMCELL_IMAGE": "small",
-        "WARMCELL_MEMORY_MIB": "512",
         "LAB_EXPECTS": expected,
         **settings,
+        **plan.env,
     }
-    pytest = ["pytest", "-v", "--color=no", "--tb=short", "--timeout=900", "--durations=5", *pytest_arguments]
+    pytest = ["pytest", "-v", "--color=no", "--tb=short", f"--timeout={TEST_TIMEOUT}", "--durations=5"]
     return f"""
         export {" ".join(f"{name}={shlex.quote(value)}" for name, value in env.items())}
         cd /workspace
-        (python3 -c {shlex.quote(BUILD)} image build && python3 -m {shlex.join(pytest)}) 2>&1 | cat
+        echo "The lab host is up"
+        (python3 tests/lab/build.py && python3 -m {shlex.join(pytest + plan.pytest_arguments)}) 2>&1 | cat
         echo "lab status ${{PIPESTATUS[0]}}"
         sleep infinity
     """
 
 
-def pack(path, guest, script, firecracker):
-    """The project, and enough of a home that the lab needs no network."""
-
-    def ours(entry):
-        return (
-            None
-            if "__pycache__" in entry.name
-            else entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
-        )
-
-    home = guest.boot.home
-    with tarfile.open(path, "w") as cargo:
-        for name in ("gateway", "guest_image", "tests", "pyproject.toml"):
-            cargo.add(ROOT / name, name, filter=ours)
-        for part in (
-            home / "key",
-            home / "recipes",
-            guest.tools.path,
-            guest.root.path,
-            *home.glob("*/by-input"),
-        ):
-            cargo.add(part, "home" / part.relative_to(home), filter=ours)
-        if firecracker:
-            cargo.add(firecracker.resolve(), "firecracker", filter=ours)
-        entry = tarfile.TarInfo("job")
-        entry.size = len(script)
-        cargo.addfile(entry, io.BytesIO(script))
-    path.chmod(0o444)
-
-
-async def boot(host, folder, console):
-    init = Path(__file__).with_name("init").read_bytes()
-    (folder / "initrd").write_bytes(initrd.build(host.tools, {"init": init}, DRIVERS))
-    (folder / "initrd").chmod(0o444)
-    command = f"""/usr/bin/qemu-system-x86_64 -nodefaults -no-user-config -no-reboot -display none -nic none
-        -machine microvm -bios qboot.rom -accel tcg -cpu max,la57=off -m 3072
-        -kernel /vm/kernel -initrd /vm/initrd
-        -append "console=ttyS0 loglevel=2 panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check
-            {kvm.emulated_clock_argument()}"
-        -chardev socket,id=console,fd={console} -serial chardev:console"""
-    for disk in ("root", "cargo"):
-        command += f" -drive if=none,format=raw,file.locking=off,readonly=on,id={disk},file=/vm/{disk}"
-        command += f" -device virtio-blk-device,drive={disk},serial={disk}"
-    visible = {"kernel": host.tools / "vmlinuz", "root": host.root / "rootfs"}
-    visible |= {name: folder / name for name in ("initrd", "cargo")}
-    read_only = {f"/vm/{name}": path for name, path in visible.items()}
-    return await Jail.start(
-        shlex.split(" ".join(command.split())),
-        Confinement(host.tools / "usr", read_only, descriptors=[console]),
-    )
-
-
-async def run(setup, host, guest, firecracker, pytest_arguments):
+async def run(setup, image, plan, firecracker):
     start = time.monotonic()
-    ours, theirs = socket.socketpair()
-    with scratch.folder(host.boot.home) as folder:
-        pack(folder / "cargo", guest, job(setup, pytest_arguments).encode(), firecracker)
-        with theirs:
-            machine = await boot(host, folder, theirs.fileno())
-        console, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
+    async with host.running(image, job(setup, plan), firecracker) as (jail, console):
         try:
-            async with asyncio.timeout(PATIENCE):
-                async for raw in console:
-                    line = text.escaped(raw.decode(errors="replace").rstrip())
-                    print(f"{setup} {time.monotonic() - start:4.0f} s | {line}", flush=True)
-                    if line.startswith("lab status "):
-                        return "passed" if line == "lab status 0" else "FAILED"
-            return f"FAILED: the lab host stopped. {machine.last_words()}"
+            while raw := await asyncio.wait_for(console.readline(), SILENCE_TIMEOUT):
+                line = text.escaped(raw.decode(errors="replace").rstrip())
+                print(f"{setup} {time.monotonic() - start:4.0f} s | {line}", flush=True)
+                if line.startswith("lab status "):
+                    return "passed" if line == "lab status 0" else "FAILED"
         except TimeoutError:
-            return f"FAILED: it took over {PATIENCE} s"
-        finally:
-            writer.close()
-            await machine.kill()
+            return f"FAILED: the lab host printed nothing for {SILENCE_TIMEOUT} s"
+        return f"FAILED: the lab host stopped. {jail.last_words()}"
 
 
-async def main(setups, pytest_arguments):
+async def main(setups, plan):
     settings = Settings.load()
-    home, small = settings.home / "lab", recipe.load(ROOT / "tests/small.toml")
-    host, guest = [await images.obtain(home, source, print) for source in (host_recipe(), small)]
-    images.remember(home, small)
+    image = await obtain_image(settings.home / "lab")
     processors = asyncio.Semaphore(os.cpu_count())
 
     async def outcome(setup):
         if setup == "firecracker" and not settings.firecracker:
             return "SKIPPED: set WARMCELL_FIRECRACKER to the program to run it"
         async with processors:
-            program = settings.firecracker if setup == "firecracker" else None
-            return await run(setup, host, guest, program, pytest_arguments or SUITE)
+            return await run(setup, image, plan, settings.firecracker if setup == "firecracker" else None)
 
     outcomes = await asyncio.gather(*map(outcome, setups))
     for setup, result in zip(setups, outcomes, strict=True):
@@ -172,5 +140,8 @@ if __name__ == "__main__":
         description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False
     )
     parser.add_argument("--setup", action="append", choices=SETUPS, help="run only this one")
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--short", action="store_true", help="only clones, identity, channels and suspends")
+    part.add_argument("--resumes", type=int, metavar="N", help="only resume a kernel, this many times")
     options, rest = parser.parse_known_args()
-    sys.exit(asyncio.run(main(options.setup or list(SETUPS), rest)))
+    sys.exit(asyncio.run(main(options.setup or list(SETUPS), plan_for(options, rest))))
