@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import asleep
+import files
 import loads
 import neighbours
 import report
@@ -29,7 +30,7 @@ BACKENDS = {
     "gvisor": {"backend": "gvisor"},
 }
 DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads", "neighbours")
-PARTS = (*DEFAULT_PARTS, "asleep", "soak")
+PARTS = (*DEFAULT_PARTS, "files", "asleep", "soak")
 
 
 def measure(template: Template, backend: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -43,6 +44,7 @@ def measure(template: Template, backend: str, options: argparse.Namespace) -> It
         "steps": steps.measure(template, options.rounds),
         "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
         "neighbours": neighbours.measure(flags),
+        "files": files.measure(flags),
         "asleep": asleep.measure(flags),
         "soak": soak.measure(flags, options.kills, options.seed, options.out / f"soak-{backend}.log"),
     }
@@ -53,7 +55,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument(
-        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="all but asleep and soak, by default"
+        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="by default, all but the last three"
     )
     parser.add_argument("--rounds", type=int, choices=range(1, 1001), default=20, metavar="N")
     parser.add_argument("--kills", type=int, default=50, metavar="N", help="of the soak, on each backend")

@@ -1,6 +1,6 @@
 """Process 1: starts ipykernel, and carries messages between its sockets and the Link.
 
-One thread and one poll loop, with no timers, so that an idle guest does no work.
+One poll loop, with no timers, so that an idle guest does no work. What may be slow goes to a Worker.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 from typing import Any
 
 import zmq
@@ -17,6 +18,7 @@ from warmcell_guest.calls import Calls
 from warmcell_guest.express import Inlet
 from warmcell_guest.platforms import Platform
 from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.worker import Worker, attempt
 from warmcell_guest.workload import PORTS, Workload, address
 from warmcell_guest.workspace import Workspace
 
@@ -30,33 +32,37 @@ class Agent:
         workspace = Workspace(platform)
         self._child_events = _watch_children()
         self._workload = Workload(platform.group)  # forks, so it comes before any thread starts
-        platform.start()
+        self._worker = Worker()
+        platform.start(self._worker)
         context = zmq.Context()
         self._sockets = {lane: _connect(context, lane) for lane in PORTS}
         self._lanes = {socket: lane for lane, socket in self._sockets.items()}
         self._inlets = {inlet.fileno(): (lane, inlet) for lane, inlet in self._workload.inlets.items()}
-        self._calls = Calls(platform, self._workload, workspace, self._to_kernel)
         self._share = workspace.share
         self._port = platform.open_port()
         self._link = wire.Endpoint(host=False)
         self._unwritten = b""
+        to_host = partial(self._link.send, Lane.AGENT)
+        self._calls = Calls(platform, self._workload, workspace, self._worker, self._to_kernel, to_host)
 
     def run(self) -> None:
         while True:
             ready: list[tuple[Any, int]] = zmq.zmq_poll(self._interests(), -1)
             for source, events in ready:
                 if source == self._child_events:
-                    self._reap()
+                    attempt(self._reap)
+                elif source == self._worker.descriptor:
+                    self._worker.run_posted()
                 elif source == self._share.descriptor:
-                    self._share.serve()
+                    attempt(self._share.serve)
                 elif source in self._inlets:
-                    self._take(*self._inlets[source])
+                    attempt(partial(self._take, *self._inlets[source]))
                 elif source in self._lanes:
-                    self._relay(self._lanes[source], events)
+                    attempt(partial(self._relay, self._lanes[source], events))
                 elif events != _WRITABLE:
                     self._link.receive_data(self._port.read(source))
             while self._link.has_message(Lane.AGENT):
-                self._link.send(Lane.AGENT, self._calls.answer(self._link.pop(Lane.AGENT)))
+                attempt(partial(self._calls.receive, self._link.pop(Lane.AGENT)))
             while self._share.outbox:
                 self._link.send(Lane.STDIN, self._share.outbox.pop(0))
             self._write()
@@ -64,6 +70,7 @@ class Agent:
     def _interests(self) -> list[tuple[Any, int]]:
         """Read a socket only while the Link has room: this is how a slow client slows the cell."""
         interests: list[tuple[Any, int]] = [(self._child_events, _READABLE)]
+        interests.append((self._worker.descriptor, _READABLE))
         interests.append((self._share.descriptor, _READABLE * self._link.has_room(Lane.STDIN)))
         interests += [(descriptor, _READABLE) for descriptor in self._port.descriptors()]
         if self._unwritten and self._port.stream:
@@ -111,11 +118,7 @@ class Agent:
     def _report_exit(self, code: int) -> None:
         for lane, inlet in self._inlets.values():
             self._take(lane, inlet)  # its last words
-        with contextlib.suppress(OSError):  # the host's disk may be full
-            self._calls.on_halt(grace=0)
-        out_of_memory = code == -signal.SIGKILL and self._workload.group.oom_kills() > 0
-        report = {"exit": {"code": code, "out_of_memory": out_of_memory}}
-        self._link.send(Lane.AGENT, [json.dumps(report).encode()])
+        self._calls.report_exit(code)
 
 
 def _watch_children() -> int:

@@ -2,22 +2,28 @@
 
 A call is a JSON object `{"id", "call", "args"}` and any binary parts. Its answer is `{"id", "result"}`
 or `{"id", "error", "errno"}`, and any binary parts. The one message that is not an answer is `{"exit"}`.
+
+Quick calls are answered by the agent's loop, at once. All others go to its Worker, and so are done and
+answered in the order that they came.
 """
 
 import contextlib
 import json
 import signal
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-from warmcell_guest import freezing, system
-from warmcell_guest.changes import Changes
+from warmcell_guest import freezing, system, wire
 from warmcell_guest.files import Files
 from warmcell_guest.media import FILES_WRITTEN
 from warmcell_guest.platforms import Platform
 from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.worker import Worker
 from warmcell_guest.workload import Workload
 from warmcell_guest.workspace import Workspace
 
+_QUICK_CALLS = frozenset({"signal", "cpu_seconds", "wake", "identify", "settle"})
 _SHUTDOWN_REQUEST = [
     b"<IDS|MSG>",
     b"",
@@ -34,30 +40,53 @@ class Calls:
         platform: Platform,
         workload: Workload,
         workspace: Workspace,
+        worker: Worker,
         to_kernel: Callable[[Lane, Parts], None],
+        to_host: Callable[[Parts], None],
     ) -> None:
+        """`to_kernel` and `to_host` are called only in the loop's thread."""
         self._platform = platform
         self._identity = system.Identity()
         self._workload = workload
         self._workspace = workspace
         self._to_kernel = to_kernel
-        self._files = Files(workspace)
-        self._changes = {"cell": Changes(), "share": Changes()}  # by who is asking
+        self._to_host = to_host
+        self._worker = worker
+        self._files = Files(platform, workspace)
 
-    def answer(self, parts: Parts) -> Parts:
+    def receive(self, parts: Parts) -> None:
         request = json.loads(parts[0])
+        if request["call"] in _QUICK_CALLS and not request["args"].get("used_disk"):
+            self._to_host(self._answer(request, parts[1:]))
+        else:
+            self._worker.submit(lambda: self._post(self._answer(request, parts[1:])))
+
+    def report_exit(self, code: int) -> None:
+        """Tell the host that ipykernel has ended, once its files are saved. It may kill us on hearing."""
+        out_of_memory = code == -signal.SIGKILL and self._workload.group.oom_kills() > 0
+        report = {"exit": {"code": code, "out_of_memory": out_of_memory}}
+        self._worker.submit(self._kill_and_sync)
+        self._worker.submit(partial(self._post, [json.dumps(report).encode()]))
+
+    def _post(self, message: Parts) -> None:
+        self._worker.post(partial(self._to_host, message))
+
+    def _answer(self, request: dict[str, Any], data: Parts) -> Parts:
         try:
-            result = getattr(self, "on_" + request["call"])(*parts[1:], **request["args"])
-        except Exception as error:  # if process 1 ends, so does the VM
-            cause = getattr(error, "strerror", None) or repr(error)
-            return [
-                json.dumps(
-                    {"id": request["id"], "error": cause, "errno": getattr(error, "errno", None)}
-                ).encode()
-            ]
-        if isinstance(result, bytes):
-            return [json.dumps({"id": request["id"]}).encode(), result]
-        return [json.dumps({"id": request["id"], "result": result}, ensure_ascii=False).encode()]
+            result = getattr(self, "on_" + request["call"])(*data, **request["args"])
+            if isinstance(result, bytes):
+                return [json.dumps({"id": request["id"]}).encode(), result]
+            answer = [json.dumps({"id": request["id"], "result": result}, ensure_ascii=False).encode()]
+            if not wire.fits(Lane.AGENT, answer):
+                raise ValueError("the answer is too large")
+            return answer
+        except Exception as error:  # every call gets an answer
+            cause, number = getattr(error, "strerror", None) or repr(error), getattr(error, "errno", None)
+            return [json.dumps({"id": request["id"], "error": cause, "errno": number}).encode()]
+
+    def _kill_and_sync(self) -> None:
+        self._workload.group.kill()
+        self._platform.sync()
 
     def on_identify(
         self,
@@ -84,6 +113,8 @@ class Calls:
         self._workload.run_hook(
             hook, {"session": session, "env": env, "keep_random_state": keep_random_state}
         )
+        if used_disk:
+            self._worker.submit(self._workspace.scan)  # the start does not wait for it
 
     def on_hook(self, *, hook: str) -> None:
         self._workload.run_hook(hook)
@@ -102,8 +133,10 @@ class Calls:
         self._workspace.share.ask_again()
 
     def on_flush(self) -> None:
-        if self._workspace.share.client and self._changes["share"].are_waiting(self._workspace.own):
-            self._workspace.share.tell(FILES_WRITTEN)
+        if self._workspace.share.client:
+            self._workspace.find_changes()
+            if self._workspace.changes["share"].are_waiting():
+                self._workspace.share.tell(FILES_WRITTEN)
         self._platform.sync()
 
     def on_settle(self) -> None:
@@ -111,13 +144,16 @@ class Calls:
         self._platform.settle()
 
     def on_halt(self, *, grace: float) -> None:
-        """End the user's processes, giving ipykernel `grace` seconds to close its files."""
+        """End the user's processes, giving ipykernel `grace` seconds to close its files.
+
+        If the files cannot be saved as they are, this fails before it ends anything.
+        """
+        self._platform.sync()
         if grace:
             self._workload.signal(signal.SIGINT)
-            self._to_kernel(Lane.CONTROL, _SHUTDOWN_REQUEST)
+            self._worker.post(partial(self._to_kernel, Lane.CONTROL, _SHUTDOWN_REQUEST))
             self._workload.wait(grace)
-        self._workload.group.kill()
-        self._platform.sync()
+        self._kill_and_sync()
 
     def on_signal(self, *, number: int) -> None:
         self._workload.signal(number)
@@ -126,15 +162,22 @@ class Calls:
         return self._workload.group.cpu_seconds()
 
     def on_changed_files(self, *, since: str = "cell") -> list[tuple[str, int, int]]:
+        """If the files cannot be saved this fails, and the next call reports them."""
+        self._workspace.find_changes()
         self._platform.keep_files()
-        return self._changes[since].since_last(self._workspace.own)
+        return self._workspace.changes[since].take()
 
     def on_list_files(self, *, path: str, after: str) -> list[dict[str, object]]:
         return self._files.entries(path, after)
 
-    def on_remove_file(self, *, path: str) -> None:
-        self._files.remove(path)
-        self._workspace.look_again()
+    def on_remove_file(self, *, path: str) -> bool:
+        """Answers true, to say that no `flush` is needed."""
+        try:
+            self._files.remove(path)
+        finally:
+            self._workspace.look_again()
+        self._platform.commit()
+        return True
 
     def on_open_file(self, *, handle: int, path: str) -> int | None:
         return self._files.open(handle, path)
@@ -148,9 +191,13 @@ class Calls:
     def on_write_file(self, data: bytes, *, handle: int) -> None:
         self._files.write(handle, data)
 
-    def on_publish_file(self, *, handle: int, path: str) -> None:
-        self._files.publish(handle, path)
-        self._workspace.look_again()
+    def on_publish_file(self, *, handle: int, path: str) -> bool:
+        """Answers true, to say that no `flush` is needed."""
+        try:
+            self._files.publish(handle, path)
+        finally:
+            self._workspace.look_again()
+        return True
 
     def on_close_file(self, *, handle: int) -> None:
         self._files.close(handle)

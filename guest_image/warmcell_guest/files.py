@@ -1,30 +1,36 @@
 """The host's access to files in /workspace, with no more rights than the user has, and never beyond it."""
 
+import bisect
 import contextlib
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 
 from warmcell_guest import linux
-from warmcell_guest.beneath import open_beneath
+from warmcell_guest.beneath import open_beneath, remove_tree
 from warmcell_guest.changes import is_utf8
+from warmcell_guest.platforms import Platform
+from warmcell_guest.sentry import HOST_DISK_FULL
 from warmcell_guest.system import USER
 from warmcell_guest.wire import FILE_CHUNK, MIB
 from warmcell_guest.workspace import Workspace
 
 _MAX_OPEN = 64
 _PAGE_OF_ENTRIES = 1000
+_MAX_LISTINGS = 4  # folders whose sorted names are kept for their next page
+_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 _CACHED = 8 * MIB  # of a file in transit. The guest's cache is the host's memory, and goes into snapshots
 
 
 class Files:
     """The host numbers the files that it opens, so it can always close one, whatever it has heard back."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, platform: Platform, workspace: Workspace) -> None:
+        self._platform = platform
         self._workspace = workspace
         self._open: dict[int, int] = {}
+        self._listings: dict[str, list[str]] = {}
 
     def open(self, handle: int, path: str) -> int | None:
         """The file's size, or None for a folder, which is not kept open."""
@@ -52,24 +58,29 @@ class Files:
 
     def write(self, handle: int, data: bytes) -> None:
         file, rest = self._file(handle), memoryview(data)
-        while rest:
-            rest = rest[os.write(file, rest) :]
+        try:
+            while rest:
+                rest = rest[os.write(file, rest) :]
+        except OSError as error:
+            if error.errno == errno.ENOSPC and self._platform.is_host_full(len(rest)):
+                raise OSError(errno.ENOSPC, HOST_DISK_FULL) from error
+            raise
         _spare_the_cache(file, len(data))
 
     def publish(self, handle: int, path: str) -> None:
-        self._file(handle)
-        *folders, name = path.split("/")
-        for depth, folder in enumerate(folders):
-            with (
-                self._opened("/".join(folders[:depth]), os.O_PATH) as parent,
-                contextlib.suppress(FileExistsError),
-            ):
-                os.mkdir(folder, dir_fd=parent)
+        """Give an upload its name, for good. A kill at any moment leaves the old file or the new."""
+        self._platform.prepare_to_publish(self._file(handle))
+        # Closed under its new name, a file that is open for writing would have to be read again.
+        readable = os.open(self._incoming(handle), os.O_RDONLY)
+        os.close(self._open[handle])
+        self._open[handle] = readable
+        folder, _, name = path.rpartition("/")
         with (
             _closing(os.open(self._workspace.incoming, os.O_PATH)) as incoming,
-            self._opened("/".join(folders), os.O_PATH) as parent,
+            self._opened(folder, os.O_PATH, make_folders=True) as parent,
         ):
             os.replace(str(handle), name, src_dir_fd=incoming, dst_dir_fd=parent)
+        self._platform.commit()
 
     def close(self, handle: int) -> None:
         if handle in self._open:
@@ -82,41 +93,44 @@ class Files:
             self.close(handle)
 
     def entries(self, path: str, after: str) -> list[dict[str, object]]:
-        """The next page of a folder, in order of name."""
+        """The next page of a folder, in order of name. Its names are read and sorted for the first only."""
         page: list[dict[str, object]] = []
+        names = self._listings.pop(path, None)
         with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
-            for name in sorted(name for name in os.listdir(folder) if name > after and is_utf8(name)):
+            if names is None or not after:
+                names = sorted(filter(is_utf8, os.listdir(folder)))
+            for at in range(bisect.bisect_right(names, after), len(names)):
                 with contextlib.suppress(FileNotFoundError):
-                    found = os.stat(name, dir_fd=folder, follow_symlinks=False)
-                    kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-                    kind = kinds.get(stat.S_IFMT(found.st_mode), "other")
+                    found = os.lstat(names[at], dir_fd=folder)
+                    kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
                     page.append(
-                        {"name": name, "type": kind, "size": found.st_size, "modified": found.st_mtime}
+                        {"name": names[at], "type": kind, "size": found.st_size, "modified": found.st_mtime}
                     )
                 if len(page) == _PAGE_OF_ENTRIES:
                     break
+        if page and len(names) > _PAGE_OF_ENTRIES:  # the host asks until a page is empty
+            self._listings[path] = names
+            if len(self._listings) > _MAX_LISTINGS:
+                del self._listings[next(iter(self._listings))]
         return page
 
     def remove(self, path: str) -> None:
         """A folder goes with all that is in it. A link goes, and what it points to stays."""
         folder, _, name = path.rpartition("/")
         with self._opened(folder, os.O_PATH) as parent:
-            try:
-                os.unlink(name, dir_fd=parent)
-            except IsADirectoryError:
-                shutil.rmtree(name, dir_fd=parent)
+            remove_tree(parent, name)
 
     def touch(self, folder: str) -> None:
         with self._opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
             os.utime(descriptor)
 
     @contextlib.contextmanager
-    def _opened(self, path: str, flags: int) -> Iterator[int]:
+    def _opened(self, path: str, flags: int, *, make_folders: bool = False) -> Iterator[int]:
         """Until the block ends, we have only the user's rights to files."""
         with _closing(os.open(self._workspace.own, os.O_PATH)) as root:
             linux.act_as(USER)
             try:
-                with _closing(open_beneath(root, path, flags)) as file:
+                with _closing(open_beneath(root, path, flags, make_folders=make_folders)) as file:
                     yield file
             finally:
                 linux.act_as(0)

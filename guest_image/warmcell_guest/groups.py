@@ -17,6 +17,7 @@ class Group(abc.ABC):
     def __init__(self, folders: list[Path], max_processes: int) -> None:
         """One folder for each hierarchy. The first counts processes."""
         self._folders = folders
+        self._members = str(folders[0] / "cgroup.procs")
         self._max_processes = max_processes
         for folder in folders:
             folder.mkdir()
@@ -33,7 +34,8 @@ class Group(abc.ABC):
             (folder / "cgroup.procs").write_text(str(os.getpid()))
 
     def members(self) -> set[int]:
-        return set(map(int, (self._folders[0] / "cgroup.procs").read_text().split()))
+        with open(self._members, "rb", buffering=0) as table:  # it is read at each cell, so not as text
+            return set(map(int, table.readall().split()))
 
     def is_nearly_full(self) -> bool:
         return int((self._folders[0] / "pids.current").read_text()) > 0.9 * self._max_processes

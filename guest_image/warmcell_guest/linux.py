@@ -52,6 +52,24 @@ def write_back(file: int) -> None:
     _checked(_libc.sync_file_range(file, ctypes.c_long(0), ctypes.c_long(0), wait_write_and_wait))
 
 
+def write_all(file: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(file, memoryview(data)[written:], offset + written)
+
+
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(instance: int, path: str, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(instance, os.fsencode(path), mask), path)
+
+
+def inotify_rm_watch(instance: int, watch: int) -> None:
+    _checked(_libc.inotify_rm_watch(instance, watch))
+
+
 def act_as(user: int) -> None:
     """In this thread only, which is why it is not `os.seteuid`. It can go back to root."""
     set_user_ids, set_group_ids = 117, 119

@@ -5,6 +5,8 @@ file, and an Archive of it is kept on the disk; and the agent does what Linux's 
 """
 
 import contextlib
+import errno
+import math
 import os
 import resource
 import signal
@@ -12,10 +14,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from warmcell_guest import groups, linux, port
+from warmcell_guest import groups, linux, mappings, port
 from warmcell_guest.archive import Archive
 from warmcell_guest.groups import Group
 from warmcell_guest.layers import Layers
@@ -23,6 +26,7 @@ from warmcell_guest.platforms import MOUNTS, Platform
 from warmcell_guest.sentry import (
     DISKS,
     FROM_HOST,
+    HOST_DISK_FULL,
     IMPORTED_FROM,
     MEMORY,
     SECOND_ROOT,
@@ -34,6 +38,7 @@ from warmcell_guest.share import Share
 from warmcell_guest.system import USER
 from warmcell_guest.union import Union
 from warmcell_guest.wire import MIB
+from warmcell_guest.worker import Worker, attempt
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _FASTEST_GROWTH = 4000 * MIB  # of a process, in a second
@@ -68,7 +73,7 @@ class GvisorGroup(Group):
             if room > 0:
                 time.sleep(max(room / _FASTEST_GROWTH, 0.01))
                 continue
-            with contextlib.suppress(ValueError, ProcessLookupError):
+            with contextlib.suppress(ValueError, OSError):
                 largest = max(self.members(), key=_resident_pages)
                 self._oom_kills += 1
                 os.kill(largest, signal.SIGKILL)
@@ -90,16 +95,18 @@ class Gvisor(Platform):
         for own in (_FILES, _COPIES):
             own.mkdir()
             os.chown(own, USER, USER)
-        self._archive = Archive.new(DISKS[0], _FILES)
-        self._saving = threading.Lock()
+        self._archive = Archive.new(DISKS[0], str(_FILES))
+        self.tree = self._archive.tree
+        self._held: set[int] = set()  # the inodes that were open or mapped at the last `sync`
+        self._next_save = 0.0  # in the background, by the monotonic clock
         self.group = GvisorGroup()
         self.share = Share(MOUNTS / "share", remember_for=0)  # nothing could make gVisor forget
         folders = (_FILES, self.share.path, _COPIES)
         layers = (self.share.meanwhile(partial(os.open, path, os.O_PATH)) for path in folders)
         self._union = Union(Layers(*layers), _MERGED)
 
-    def start(self) -> None:
-        for work in (self.group.guard_memory, self._save_now_and_then, self._union.serve):
+    def start(self, worker: Worker) -> None:
+        for work in (self.group.guard_memory, partial(self._save_now_and_then, worker), self._union.serve):
             threading.Thread(target=work, daemon=True).start()
 
     def open_port(self) -> port.Port:
@@ -107,35 +114,78 @@ class Gvisor(Platform):
 
     def mount_disk(self, *, used: bool) -> Path:
         if used:
-            with self._saving:
-                self._archive = Archive.unpack(DISKS[1], _FILES)
+            self.tree.close()
+            with _on_the_hosts_disk():
+                self._archive = Archive.unpack(DISKS[1], str(_FILES))
+            self.tree = self._archive.tree
         return Path(VOLUME)
 
     def merge(self, own: str) -> str:
         return str(_MERGED)
 
     def sync(self) -> None:
-        with self._saving:
-            self._archive.update(trust_times=False)  # gVisor does not note a write through `mmap`
+        """gVisor does not note a write through `mmap`, so any file that could have had one is read again."""
+        held = set()
+        if not self.share.client:  # or nothing can be mapped, and a look at a file could wait for the client
+            held = mappings.held_inodes(self.group.members(), _FILES.stat().st_dev)
+        with _on_the_hosts_disk():
+            # A process that is ending has left /proc a moment before its files are closed.
+            self._archive.update_thoroughly(held | self._held)
+        self._held = held
 
     def keep_files(self) -> None:
-        with self._saving:
+        with _on_the_hosts_disk():
             self._archive.update()
+
+    def prepare_to_publish(self, file: int) -> None:
+        with _on_the_hosts_disk():
+            self._archive.update()
+            self._archive.reserve(os.fstat(file).st_size)
+
+    def commit(self) -> None:
+        self.keep_files()
+
+    def is_host_full(self, size: int) -> bool:
+        volume = os.statvfs(VOLUME)
+        return volume.f_bavail * volume.f_frsize >= size + _PAGE
 
     def settle(self) -> None:
         numbers = (self._heap_offset, os.getpid(), *self.group.members())
         command = [sys.executable, "-P", "-m", "warmcell_guest.heap", *map(str, numbers)]
         subprocess.run(command, pass_fds=[MEMORY], check=True)
 
-    def _save_now_and_then(self) -> None:
-        """For what a long cell writes. The more there is to look through, the less often we do."""
-        pause = _SAVE_INTERVAL
+    def _save_now_and_then(self, worker: Worker) -> None:
+        """Save what a long cell writes. This also empties inotify's queue, which gVisor does not bound."""
+
+        def look() -> None:
+            has_changes = self.tree.collect() or self._archive.is_behind
+            if has_changes and time.monotonic() >= self._next_save:
+                self._next_save = math.inf
+                worker.submit(self._save_in_background)
+
         while True:
-            time.sleep(pause)
-            start = time.monotonic()
+            time.sleep(_SAVE_INTERVAL)
+            attempt(look)
+
+    def _save_in_background(self) -> None:
+        """The longer it takes, the less often we do it."""
+        start = time.monotonic()
+        try:
             with contextlib.suppress(OSError):  # the end of the cell will try again, and say so
                 self.keep_files()
-            pause = min(max(_SAVE_INTERVAL, 50 * (time.monotonic() - start)), _LONGEST_SAVE_INTERVAL)
+        finally:
+            end = time.monotonic()
+            self._next_save = end + min(50 * (end - start), _LONGEST_SAVE_INTERVAL - _SAVE_INTERVAL)
+
+
+@contextlib.contextmanager
+def _on_the_hosts_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(errno.ENOSPC, HOST_DISK_FULL) from error
+        raise
 
 
 def _resident_pages(pid: int) -> int:

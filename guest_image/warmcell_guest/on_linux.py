@@ -4,13 +4,15 @@ import os
 import time
 from pathlib import Path
 
-from warmcell_guest import fuse, groups, linux, port
+from warmcell_guest import fuse, groups, linux, mappings, port
 from warmcell_guest.groups import Group, counter
 from warmcell_guest.linux import INERT, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
 from warmcell_guest.platforms import MOUNTS, Platform
 from warmcell_guest.share import Share
+from warmcell_guest.tree import Tree
 
 MAX_PROCESSES = 512
+MAX_TRACKED = 200_000  # files and folders whose changes are reported. Each takes some of the agent's memory
 
 _WORKLOAD = groups.ROOT / "workload"
 _SYSCTLS = {
@@ -18,6 +20,8 @@ _SYSCTLS = {
     "kernel/dmesg_restrict": 1,
     "kernel/kptr_restrict": 2,
     "kernel/printk": 3,  # a fork bomb or an OOM report must not crawl through the serial console
+    "fs/inotify/max_queued_events": 65_536,
+    "fs/inotify/max_user_watches": 50_000,  # one for each folder; each pins an inode in memory
     "vm/stat_interval": 60,
     "vm/compaction_proactiveness": 0,  # or it wakes twice a second
     # What is written reaches the disk within seconds, and so survives a VMM that is killed.
@@ -81,6 +85,9 @@ class Linux(Platform):
         # The disk is sparse, so its inode tables already read as zeros.
         options = "noinit_itable,discard,no_prefetch_block_bitmaps"
         linux.mount(self._disks[used], str(folder), "ext4", INERT, options)
+        (folder / "files").mkdir(exist_ok=True)
+        self.tree = Tree(str(folder / "files"), max_nodes=MAX_TRACKED)
+        self._disk = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         return folder
 
     def merge(self, own: str) -> str:
@@ -97,6 +104,15 @@ class Linux(Platform):
 
     def sync(self) -> None:
         os.sync()
+
+    def prepare_to_publish(self, file: int) -> None:
+        os.fsync(file)
+
+    def commit(self) -> None:
+        os.fsync(self._disk)  # for any folder, ext4 commits its whole journal
+
+    def mapped_paths(self) -> set[str]:
+        return mappings.mapped_paths(self.group.members())
 
     def settle(self) -> None:
         os.sync()

@@ -6,6 +6,8 @@ from pathlib import Path
 from warmcell_guest.groups import Group
 from warmcell_guest.port import Port
 from warmcell_guest.share import Share
+from warmcell_guest.tree import Tree
+from warmcell_guest.worker import Worker
 
 MOUNTS = Path("/run/mounts")
 
@@ -15,6 +17,7 @@ class Platform(abc.ABC):
 
     group: Group
     share: Share
+    tree: Tree  # of the `files` on the disk that was mounted last
 
     @abc.abstractmethod
     def open_port(self) -> Port: ...
@@ -32,10 +35,18 @@ class Platform(abc.ABC):
         """Bring the disk up to date."""
 
     @abc.abstractmethod
+    def prepare_to_publish(self, file: int) -> None:
+        """Called before an upload gets its name, so that `commit` finds it whole and has room for it."""
+
+    @abc.abstractmethod
+    def commit(self) -> None:
+        """Put on the disk the names that the agent has just made or removed."""
+
+    @abc.abstractmethod
     def settle(self) -> None:
         """The template's last step: arrange memory so that clones are cheap."""
 
-    def start(self) -> None:  # noqa: B027
+    def start(self, worker: Worker) -> None:  # noqa: B027
         """Called once the workload has been forked, and so threads are safe."""
 
     def look_again(self, merged: str) -> None:  # noqa: B027
@@ -43,6 +54,14 @@ class Platform(abc.ABC):
 
     def keep_files(self) -> None:  # noqa: B027
         """Called after a cell, for a platform on which the cell's own `fsync` reaches no disk."""
+
+    def is_host_full(self, size: int) -> bool:
+        """After a write of that size has found no space: whether it is the host's disk that has none."""
+        return False
+
+    def mapped_paths(self) -> set[str]:
+        """For a platform on which a write through `mmap` sets a file's time: the files so mapped."""
+        return set()
 
     def set_clock(self, now_ns: int) -> None:  # noqa: B027
         """For a platform whose clock stops with it."""

@@ -10,6 +10,8 @@ SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. See `heap` for 
 IMPORTED_FROM = tuple(f"/usr{local}/lib/python3.13/" for local in ("", "/local"))
 VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
 
+HOST_DISK_FULL = "The host's disk is full"  # a call's error, with ENOSPC, when it is not /workspace that is
+
 
 def max_processes(memory_mib: int) -> int:
     """With their threads. The least of them takes several MiB."""

@@ -133,7 +133,7 @@ class Share:
 
     def ask_again(self) -> None:
         """For a client whose connection has dropped, with questions or answers on their way."""
-        self.outbox += [message for *_, message in self._waiting.values()]
+        self.outbox += [message for *_, message in list(self._waiting.values())]
 
     def _ask(self, number: int, operation: int, node: int, op: str, path: str, **more: int) -> None:
         message = self.tell(FILE_REQUEST, id=number, op=op, path=path, **more)

@@ -12,6 +12,7 @@ from warmcell_guest import fuse, linux
 from warmcell_guest.fuse import Op
 from warmcell_guest.layers import Layers
 from warmcell_guest.system import USER
+from warmcell_guest.worker import attempt
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
 _CHANGE = struct.Struct("<I4xQQ8xQQ8xII4xI")  # what changes; handle; size; two times' seconds, and ns; mode
@@ -27,6 +28,7 @@ class Union:
         self._device = linux.mount_fuse(str(path), 0)
         self._paths: dict[int, str | None] = {fuse.ROOT: "."}  # None once it has been removed
         self._nodes = {".": fuse.ROOT}
+        self._children: dict[str, set[str]] = {}  # the paths in `_nodes`, by their folder's
         self._open: dict[int, int] = {}  # each descriptor's node
         self._listings: dict[int, bytes] = {}
         self._last_number = fuse.ROOT
@@ -34,21 +36,22 @@ class Union:
     def serve(self) -> None:
         linux.act_as(USER)
         while True:
-            request = os.read(self._device, fuse.MAX_WRITE + 4096)
-            _, operation, number, node = fuse.REQUEST.unpack_from(request)
-            if operation in (Op.FORGET, Op.BATCH_FORGET, Op.INTERRUPT):
-                continue
-            try:
-                handler: Callable[[int, bytes], bytes | None] = getattr(
-                    self, f"on_{Op(operation).name.lower()}"
-                )
-                answer = fuse.answer(number, handler(node, request[fuse.REQUEST.size :]) or b"")
-            except OSError as error:
-                answer = fuse.answer(number, error=error.errno or errno.EIO)
-            except Exception:  # an operation that we do not know, or nonsense in one that we do
-                answer = fuse.answer(number, error=errno.EOPNOTSUPP)
-            with contextlib.suppress(OSError):  # its process has gone
-                os.write(self._device, answer)
+            attempt(self._serve_one)
+
+    def _serve_one(self) -> None:
+        request = os.read(self._device, fuse.MAX_WRITE + 4096)
+        _, operation, number, node = fuse.REQUEST.unpack_from(request)
+        if operation in (Op.FORGET, Op.BATCH_FORGET, Op.INTERRUPT):
+            return
+        try:
+            handler: Callable[[int, bytes], bytes | None] = getattr(self, f"on_{Op(operation).name.lower()}")
+            answer = fuse.answer(number, handler(node, request[fuse.REQUEST.size :]) or b"")
+        except OSError as error:
+            answer = fuse.answer(number, error=error.errno or errno.EIO)
+        except Exception:  # an operation that we do not know, or nonsense in one that we do
+            answer = fuse.answer(number, error=errno.EOPNOTSUPP)
+        with contextlib.suppress(OSError):  # its process has gone
+            os.write(self._device, answer)
 
     def on_init(self, node: int, body: bytes) -> bytes:
         return fuse.INIT
@@ -131,10 +134,13 @@ class Union:
         if old != new:
             self._layers.rename(old, new)
             self._forget(new)
-            for path in [path for path in self._nodes if path == old or path.startswith(f"{old}/")]:
-                moved = new + path[len(old) :]
-                self._nodes[moved] = self._nodes.pop(path)
-                self._paths[self._nodes[moved]] = moved
+            moving = [old] if old in self._nodes else []
+            for path in moving:
+                moving += self._children.get(path, ())
+            for path in moving:
+                moved_node = self._nodes[path]
+                self._forget(path)
+                self._remember(new + path[len(old) :], moved_node)
 
     def on_open(self, node: int, body: bytes) -> bytes:
         file = self._layers.open(self._path(node), int.from_bytes(body[:4], "little") & _KEPT_FLAGS)
@@ -184,13 +190,20 @@ class Union:
         if stat.S_IFMT(found.st_mode) not in _KINDS:
             raise OSError(errno.EOPNOTSUPP, "gVisor's FUSE has no pipes, sockets or devices")
         if path not in self._nodes:
-            self._nodes[path] = self._number()
-            self._paths[self._nodes[path]] = path
+            self._remember(path, self._number())
         return fuse.found(self._nodes[path], fuse.attributes_of(self._nodes[path], USER, found), 0)
+
+    def _remember(self, path: str, node: int) -> None:
+        self._nodes[path], self._paths[node] = node, path
+        self._children.setdefault(os.path.dirname(path), set()).add(path)
 
     def _forget(self, path: str) -> None:
         if path in self._nodes:
             self._paths[self._nodes.pop(path)] = None
+            siblings = self._children[os.path.dirname(path)]
+            siblings.remove(path)
+            if not siblings:
+                del self._children[os.path.dirname(path)]
 
     def _number(self) -> int:
         self._last_number += 1

@@ -4,6 +4,7 @@ import os
 import shutil
 
 from warmcell_guest import linux
+from warmcell_guest.changes import Changes
 from warmcell_guest.linux import MS_BIND
 from warmcell_guest.platforms import MOUNTS, Platform
 from warmcell_guest.system import USER
@@ -14,6 +15,7 @@ PATH = "/workspace"
 class Workspace:
     own: str  # the kernel's own files, with nothing beneath them. The agent looks only here
     incoming: str  # on the same disk, for uploads that are not yet whole
+    changes: dict[str, Changes]  # by who is asking
 
     def __init__(self, platform: Platform) -> None:
         MOUNTS.chmod(0o700)
@@ -30,6 +32,20 @@ class Workspace:
             self.share.client = client.encode()
             linux.mount(self._merged, PATH, flags=MS_BIND)
 
+    def scan(self) -> None:
+        """Learn what a used disk holds. No cell made those files, but a client may not have them yet."""
+        self._platform.tree.refresh()
+        self.changes["cell"].clear()
+
+    def find_changes(self) -> None:
+        """Bring `changes` up to date."""
+        tree = self._platform.tree
+        if tree.root.children:  # or there is nothing to map, and asking takes milliseconds under emulation
+            for path in self._platform.mapped_paths():
+                if path.startswith(f"{PATH}/") and (node := tree.find(path.removeprefix(f"{PATH}/"))):
+                    tree.suspect(node)
+        tree.refresh()
+
     def look_again(self) -> None:
         """Names have changed in either layer, by another way than /workspace."""
         if self.share.client:
@@ -43,3 +59,4 @@ class Workspace:
             os.makedirs(folder, exist_ok=True)
             os.chown(folder, USER, USER)
         linux.mount(self.own, PATH, flags=MS_BIND)
+        self.changes = {asker: Changes(self._platform.tree) for asker in ("cell", "share")}

@@ -12,9 +12,9 @@ import shlex
 import sys
 import time
 
-import host
 import msgspec
 
+import host
 from warmcell import text
 from warmcell.image import images, recipe
 from warmcell.settings import Settings

@@ -12,10 +12,11 @@ from typing import Any, Literal
 import msgspec
 
 from warmcell import waiting, workspace
-from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, WarmcellError
+from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, Unavailable, WarmcellError
 from warmcell.kernel.kernel import Kernel
 from warmcell.models import Refresh
 from warmcell.workspace import Change, Entry, Sink
+from warmcell_guest.sentry import HOST_DISK_FULL
 from warmcell_guest.wire import FILE_CHUNK, MIB
 
 MAX_ENTRIES = 100_000
@@ -176,6 +177,10 @@ def _about(path: str) -> Iterator[None]:
                 raise NotFound(f"there is no {path!r} in /workspace") from None
             case errno.EXDEV:
                 raise InvalidInput(f"{path!r} goes through a link that leads out of /workspace") from None
+            case errno.ENOSPC if str(error) == HOST_DISK_FULL:
+                raise Unavailable(
+                    f"the host's disk has no room for {path!r}; free some space, and try again", "disk"
+                ) from None
             case errno.ENOSPC:
                 raise LimitExceeded(
                     f"{path!r} does not fit in /workspace; remove files, or raise `disk_mib`"
