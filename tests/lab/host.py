@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
 import io
 import shlex
 import socket
@@ -57,6 +58,8 @@ def pack(path, image, script, firecracker):
             *home.glob("*/by-input"),
         ):
             cargo.add(part, "home" / part.relative_to(home), filter=ours)
+        [metadata] = (file for file in importlib.metadata.files("warmcell") if file.name == "METADATA")
+        cargo.add(metadata.locate(), f"gateway/{metadata}", filter=ours)  # a gateway reads its version there
         if firecracker:
             cargo.add(firecracker.resolve(), "firecracker", filter=ours)
         entry = tarfile.TarInfo("job")
