@@ -9,10 +9,11 @@ import re
 import shutil
 from pathlib import Path
 
+from warmcell.fleet import manifest
 from warmcell.kernel import memento as mementos
 
 KERNEL_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-DISPOSABLE = "disposable"  # an empty file. Made with mknod, it takes neither room nor a descriptor
+DISPOSABLE = "disposable"  # a file whose name is all that counts. Making it with mknod takes no descriptor
 
 
 def make(folder: Path) -> None:
@@ -33,8 +34,12 @@ def commit(folder: Path) -> None:
 
 
 def condemn(folder: Path) -> None:
-    with contextlib.suppress(FileExistsError):
+    """Mark the folder as disposable. On a disk too full for one more name, the manifest gives up its own."""
+    try:
         os.mknod(folder / DISPOSABLE)
+    except OSError:
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(folder / manifest.NAME, folder / DISPOSABLE)
     mementos.sync(folder)
 
 
