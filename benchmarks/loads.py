@@ -14,7 +14,7 @@ import cells
 import servers
 from report import Row
 from servers import Server, private_mib
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 CROWD = 100
 _IDLE_SECONDS = 30

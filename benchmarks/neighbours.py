@@ -24,7 +24,7 @@ def measure(flags: list[str]) -> Iterator[Row]:
         server.execute(kernel := server.create(), "1 + 1")
         alone = _cells(server, kernel, until=lambda samples: len(samples) == _QUIET_CELLS)
         with (
-            httpx.Client(base_url=server.http.base_url, headers=headers, timeout=servers.PATIENCE) as http,
+            httpx.Client(base_url=server.http.base_url, headers=headers, timeout=servers.TIMEOUT) as http,
             concurrent.futures.ThreadPoolExecutor(CROWD) as threads,
         ):
             other = Server(server.process, http)

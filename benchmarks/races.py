@@ -15,11 +15,12 @@ import cells
 import servers
 from report import Row, Side
 from servers import Server, run
-from warmcell.image import identity, template, warmup
+from warmcell._util import scratch
+from warmcell.image import template, warmup
 from warmcell.image.template import Template
-from warmcell.machine import scratch
+from warmcell.link import identity
+from warmcell.link.link import Link
 from warmcell.machine.base import Hardware
-from warmcell.machine.link import Link
 
 PEER, STOCK = "jupyter-kernel-gateway", "stock ipykernel"
 CALLS = 40
@@ -174,13 +175,13 @@ def _local(kernelspec: str) -> Iterator[Runner]:
             output_hook=lambda out: arrivals.extend(
                 [time.perf_counter()] * (awaited in out["content"].get("data", {}))
             ),
-            timeout=servers.PATIENCE,
+            timeout=servers.TIMEOUT,
         )
         return arrivals[0]
 
     try:
         # Not `wait_for_ready`, which ends with a fixed 200 ms sleep. The welcome says that we are subscribed.
-        client.get_iopub_msg(timeout=servers.PATIENCE)
+        client.get_iopub_msg(timeout=servers.TIMEOUT)
         yield run_cell
     finally:
         client.stop_channels()
@@ -201,7 +202,7 @@ def _work(run_cell: Runner) -> float:
 async def _timed(start: contextlib.AbstractAsyncContextManager[Link]) -> float:
     began = time.perf_counter()
     async with start as link:
-        await identity.confer(link, session="benchmark", env={})
+        await identity.assign(link, session="benchmark", env={})
         await warmup.run(link, cells.FIRST, "the first cell")
         return _since(began)
 

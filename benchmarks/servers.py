@@ -17,10 +17,10 @@ import httpx
 import psutil
 from websockets.sync.client import ClientConnection, connect
 
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 TOKEN = "benchmark"
-PATIENCE = 600
+TIMEOUT = 600
 
 _HEADERS = {"Authorization": f"token {TOKEN}"}
 
@@ -76,7 +76,7 @@ def run(socket: ClientConnection, code: str, awaited: str = "text/plain") -> flo
     )
     arrivals, missing = [], {"idle", "execute_reply"}
     while missing:
-        message = json.loads(socket.recv(PATIENCE))
+        message = json.loads(socket.recv(TIMEOUT))
         if message["parent_header"].get("msg_id") == header["msg_id"]:
             if awaited in message["content"].get("data", {}):
                 arrivals.append(time.perf_counter())
@@ -125,7 +125,7 @@ def _serving(command: list[str], announcement: str) -> Iterator[Server]:
                 if process.poll() is not None:
                     raise RuntimeError(f"{command[0]} did not start:\n{said}")
                 time.sleep(0.005)
-            with httpx.Client(base_url=found[1], headers=_HEADERS, timeout=PATIENCE, trust_env=False) as http:
+            with httpx.Client(base_url=found[1], headers=_HEADERS, timeout=TIMEOUT, trust_env=False) as http:
                 yield Server(psutil.Process(process.pid), http)
         finally:
             process.terminate()

@@ -11,12 +11,13 @@ from typing import TypeVar
 
 import cells
 from report import Row
-from warmcell.image import identity, warmup
+from warmcell._util import scratch
+from warmcell.bundle.snapshot_file import SnapshotFile
+from warmcell.image import warmup
 from warmcell.image.template import Template
-from warmcell.kernel.snapshot import Snapshot
-from warmcell.machine import scratch
-from warmcell.machine.base import Machine, State
-from warmcell.machine.link import Link
+from warmcell.link import identity
+from warmcell.link.link import Link
+from warmcell.machine.base import Machine, MachineState
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ async def _start_and_resume(template: Template, times: dict[str, list[float]]) -
         times[name].append(time.perf_counter() - start)
         return result
 
-    async def restore(when: str, state: State | None = None) -> Machine:
+    async def restore(when: str, state: MachineState | None = None) -> Machine:
         machine = await timed(f"{when}, jail and VMM", template.restore(disks, state))
         stack.push_async_callback(machine.kill)
         await timed(f"{when}, loading", machine.proceed())
@@ -50,12 +51,12 @@ async def _start_and_resume(template: Template, times: dict[str, list[float]]) -
             template.make_disk(disk)
         link = stack.enter_context(contextlib.closing(Link()))
         machine = await restore("start")
-        await timed("start, identity", identity.confer(link, session="benchmark", env={}))
+        await timed("start, identity", identity.assign(link, session="benchmark", env={}))
         for name in ("start, first cell", "the same cell again"):
             await timed(name, warmup.run(link, cells.FIRST, name))
 
         await link.quiesce()
-        snapshot = Snapshot(folder / "snapshot", template.home, "benchmark", template.id, os.urandom(32))
+        snapshot = SnapshotFile(folder / "snapshot", template.home, "benchmark", template.id, os.urandom(32))
         snapshot.write(await machine.snapshot())
         await machine.kill()
         await restore("resume", snapshot.read())

@@ -8,10 +8,10 @@ import hypothesis
 import pytest
 
 from helpers import vmms, wait_for
-from warmcell.fleet import pool
-from warmcell.fleet.fleet import fleet_in
 from warmcell.image.prepare import prepare
 from warmcell.kernel.kernel import Kernel
+from warmcell.manager import pool
+from warmcell.manager.host import open_host
 from warmcell.settings import Settings
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -86,10 +86,10 @@ async def kernel(start):
 
 
 @pytest.fixture
-def open_fleet(template, settings, tmp_path, monkeypatch):
+def open_manager(template, settings, tmp_path, monkeypatch):
     """Each fleet finds the kernels of the one before. Its spares do not leave the pool to warm up."""
-    monkeypatch.setattr(pool, "_LULL", math.inf)
-    return lambda **changes: fleet_in(tmp_path / "state", dataclasses.replace(settings, **changes))
+    monkeypatch.setattr(pool, "_QUIET_PERIOD", math.inf)
+    return lambda **changes: open_host(tmp_path / "state", dataclasses.replace(settings, **changes))
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import psutil
 
-from warmcell.kernel import mail
+from warmcell.kernel import dispatch
 from warmcell.kernel.execute import execute
-from warmcell.message import Message
 from warmcell.models import NewKernel
-from warmcell_guest.wire import Lane
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 ROOT = Path(__file__).parent.parent
 WARMCELL = [sys.executable, "-m", "warmcell"]
@@ -57,8 +57,8 @@ async def value(kernel, code):
     return ast.literal_eval(execution.stdout.splitlines()[-1])
 
 
-def create(fleet, owner="ada", **wanted):
-    return fleet.create(owner, fleet.settings.image, NewKernel(**wanted))
+def create(manager, owner="ada", **wanted):
+    return manager.create(owner, manager.settings.image, NewKernel(**wanted))
 
 
 def vmms(pid=None):
@@ -91,12 +91,12 @@ class Peer:
 
     def __init__(self, kernel):
         self.kernel = kernel
-        self.client = kernel.clients.add()
+        self.client = kernel.subscribers.add()
 
     async def send(self, kind, content=None, lane=Lane.SHELL, buffers=()):
         message = Message.new(lane, kind, content or {}, session="test")
         message.buffers = list(buffers)
-        await mail.send(self.kernel, self.client, message)
+        await dispatch.send(self.kernel, self.client, message)
         return message
 
     async def execute(self, code, **options):

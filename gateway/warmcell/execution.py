@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from warmcell import rendering
 from warmcell.errors import InvalidInput
-from warmcell_guest import media
+from warmcell.protocol import rendering
+from warmcell_guest.shared import extensions
 
 Status = Literal["ok", "error", "timeout", "died"]
 T = TypeVar("T")
@@ -71,11 +71,11 @@ class Result(msgspec.Struct):
 
     @property
     def table(self) -> Table | None:
-        return self._form(media.TABLE, Table)
+        return self._form(extensions.TABLE, Table)
 
     @property
     def charts(self) -> list[Chart] | None:
-        return self._form(media.CHARTS, list[Chart])
+        return self._form(extensions.CHARTS, list[Chart])
 
     def _form(self, kind: str, shape: type[T]) -> T | None:
         with contextlib.suppress(msgspec.ValidationError):

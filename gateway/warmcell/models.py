@@ -19,7 +19,7 @@ class Problem(msgspec.Struct):
     message: str
 
 
-class Wishes(msgspec.Struct, kw_only=True):
+class PolicyOptions(msgspec.Struct, kw_only=True):
     """A kernel's own policy, within the gateway's. In seconds, where 0 is never."""
 
     idle_suspend: Seconds | None = None
@@ -27,7 +27,7 @@ class Wishes(msgspec.Struct, kw_only=True):
     max_lifetime: Seconds | None = None
 
 
-class NewKernel(Wishes):
+class NewKernel(PolicyOptions):
     name: str | None = None
     env: Env | None = None
     share_with: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | None = None  # a session_id
@@ -37,7 +37,7 @@ class NewKernel(Wishes):
             raise ValueError(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")
 
 
-class NewFork(Wishes, forbid_unknown_fields=True):
+class NewFork(PolicyOptions, forbid_unknown_fields=True):
     keep_random_state: bool = False
 
 

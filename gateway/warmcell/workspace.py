@@ -7,7 +7,7 @@ from typing import BinaryIO, Literal
 import msgspec
 
 from warmcell.errors import InvalidInput
-from warmcell_guest.wire import FILE_CHUNK
+from warmcell_guest.shared.wire import FILE_CHUNK
 
 MAX_PATH = 4000
 _MAX_PAGES, _LEAST_FULL_PAGE = 100, 50  # of changes; a page is full at 256 KiB of names

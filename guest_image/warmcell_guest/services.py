@@ -11,9 +11,10 @@ from pathlib import Path
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from warmcell_guest import frames, workspace
-from warmcell_guest.media import EXIT_CODE
-from warmcell_guest.wire import CHUNK
+from warmcell_guest.shared import arrow
+from warmcell_guest.shared.extensions import EXIT_CODE
+from warmcell_guest.shared.paths import WORKSPACE
+from warmcell_guest.shared.wire import CHUNK
 
 
 def shell(command: str) -> None:
@@ -23,7 +24,7 @@ def shell(command: str) -> None:
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        cwd=workspace.PATH,
+        cwd=WORKSPACE,
         start_new_session=True,
     ) as process:
         try:
@@ -56,7 +57,7 @@ def _relay(process: subprocess.Popen[bytes]) -> None:
 
 
 def load_frame(name: str, file: str) -> None:
-    InteractiveShell.instance().user_ns[name] = frames.from_arrow(Path(workspace.PATH, file).read_bytes())
+    InteractiveShell.instance().user_ns[name] = arrow.from_arrow(Path(WORKSPACE, file).read_bytes())
 
 
 def dump_frame(expression: str, file: str) -> None:
@@ -65,4 +66,4 @@ def dump_frame(expression: str, file: str) -> None:
     value = eval(expression, InteractiveShell.instance().user_ns)
     if not isinstance(value, pandas.DataFrame | pandas.Series):
         raise TypeError(f"{expression} is a {type(value).__name__}, not a DataFrame")
-    Path(workspace.PATH, file).write_bytes(frames.to_arrow(pandas.DataFrame(value)))
+    Path(WORKSPACE, file).write_bytes(arrow.to_arrow(pandas.DataFrame(value)))

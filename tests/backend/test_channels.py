@@ -6,9 +6,9 @@ import json
 import os
 
 from helpers import Peer, printed, reply, run, value
-from warmcell.kernel import mail
-from warmcell.message import Message
-from warmcell_guest.wire import MIB, Lane
+from warmcell.kernel import dispatch
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import MIB, Lane
 
 ECHO = """
 import comm, hashlib
@@ -102,5 +102,5 @@ async def test_a_subshell_answers_during_a_cell(kernel):
         request,
         header=json.dumps(json.loads(request.header) | {"subshell_id": subshell["subshell_id"]}).encode(),
     )
-    await mail.send(kernel, peer.client, request)
+    await dispatch.send(kernel, peer.client, request)
     assert reply(await peer.answers(request))["status"] == "ok"

@@ -3,7 +3,7 @@
 import time
 
 from helpers import Peer, run, value
-from warmcell.audit.probes import IDENTITY
+from warmcell.diagnostics.probes import IDENTITY
 
 
 async def test_the_warm_up_leaves_no_trace(kernel):
@@ -40,7 +40,7 @@ async def test_messages_carry_the_clones_own_session(kernel):
     peer = Peer(kernel)
     messages = await peer.answers(await peer.execute("print(1); 2"))
     assert len(messages) == 6
-    assert all(kernel.life.voice.session.encode() in message.header for message in messages)
+    assert all(kernel.process.messages.session.encode() in message.header for message in messages)
 
 
 async def test_the_clock_is_right_at_start_and_at_resume(kernel, template):

@@ -1,4 +1,4 @@
-"""A snapshot that has lost the end of an interrupt still resumes. See `warmcell.machine.ioapic`."""
+"""A snapshot that has lost the end of an interrupt still resumes. See `warmcell.machine.qemu.ioapic`."""
 
 import dataclasses
 import struct
@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from helpers import run, value
-from warmcell.machine.qemu import QemuMachine
+from warmcell.machine.qemu.backend import QemuMachine
 
 LEVEL_TRIGGERED, REMOTE_IRR = 1 << 15, 1 << 14
 TABLE = struct.Struct(">24Q")

@@ -7,7 +7,7 @@ import psutil
 
 from helpers import Peer, run, until, value
 from warmcell.kernel import idle
-from warmcell_guest.wire import MIB, Lane
+from warmcell_guest.shared.wire import MIB, Lane
 
 MAKE = """
 import mmap, os
@@ -50,19 +50,19 @@ async def test_files_of_every_kind_survive_a_suspend_and_a_restart_while_asleep(
 
 async def test_memory_that_was_freed_is_not_stored(kernel):
     await kernel.suspend()
-    before = kernel.life.suspended_bytes
+    before = kernel.process.suspended_bytes
     await run(kernel, HOARD + "\ndel hoard")
     await kernel.suspend()
-    assert kernel.life.suspended_bytes < before + 20 * MIB
+    assert kernel.process.suspended_bytes < before + 20 * MIB
 
 
 async def test_memory_that_was_freed_goes_back_to_the_host(kernel, monkeypatch):
     monkeypatch.setattr(idle, "PAUSE", 0.1)
     await run(kernel, HOARD)
-    full = kernel.life.machine.usage().memory_bytes
+    full = kernel.process.machine.usage().memory_bytes
     await run(kernel, "del hoard")
     await until(
-        lambda: (machine := kernel.life.machine) and 0 < machine.usage().memory_bytes < full - 120 * MIB
+        lambda: (machine := kernel.process.machine) and 0 < machine.usage().memory_bytes < full - 120 * MIB
     )
     assert await value(kernel, "hash(bytes(bytearray(kept))) == digest")
 
@@ -70,7 +70,7 @@ async def test_memory_that_was_freed_goes_back_to_the_host(kernel, monkeypatch):
 def late_threads(kernel):
     """For each thread of its VMM, whether the host may put off its timers by over a millisecond."""
     found = set()
-    for thread in psutil.Process(kernel.life.machine.jail.pid).threads():
+    for thread in psutil.Process(kernel.process.machine.jail.pid).threads():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             found.add(int(Path(f"/proc/{thread.id}/timerslack_ns").read_text()) > 1e6)
     return found

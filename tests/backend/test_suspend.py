@@ -7,14 +7,14 @@ import psutil
 
 from helpers import Peer, is_alive, printed, run, until, value
 from warmcell.kernel.lifecycle import State
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 
 async def test_variables_and_files_survive_ten_suspends(kernel):
     await run(kernel, "seen = []; log = open('log', 'w')")
     for number in range(10):
         await run(kernel, f"seen.append({number}); log.write('{number}'); log.flush()")
-        vmm = psutil.Process(kernel.life.machine.jail.pid)
+        vmm = psutil.Process(kernel.process.machine.jail.pid)
         await kernel.suspend()
         assert kernel.state is State.SUSPENDED
         assert not is_alive(vmm)
@@ -24,15 +24,15 @@ async def test_variables_and_files_survive_ten_suspends(kernel):
 async def test_only_changed_pages_are_stored_and_the_rest_stay_shared(kernel, template):
     template_bytes = (template.artifact / "memory").stat().st_blocks * 512
     await kernel.suspend()
-    assert (before := kernel.life.suspended_bytes) < template_bytes / 10
+    assert (before := kernel.process.suspended_bytes) < template_bytes / 10
     await run(kernel, "import os; noise = os.urandom(8 << 20)")
     for _ in range(2):
         await kernel.suspend()
-        assert kernel.life.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
-        assert 8 * MIB < kernel.life.suspended_bytes < before + 8 * MIB + template_bytes / 20
+        assert kernel.process.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
+        assert 8 * MIB < kernel.process.suspended_bytes < before + 8 * MIB + template_bytes / 20
         await kernel.resume()
-        assert (kernel.life.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
-    assert 8 * MIB < kernel.life.machine.usage().memory_bytes < template_bytes / 2
+        assert (kernel.process.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
+    assert 8 * MIB < kernel.process.machine.usage().memory_bytes < template_bytes / 2
 
 
 async def test_five_suspends_with_output_in_flight(kernel):
@@ -42,7 +42,7 @@ async def test_five_suspends_with_output_in_flight(kernel):
     for _ in range(5):
         heard += [await peer.next("stream") for _ in range(3)]
         await kernel.suspend(grace=0)
-        assert kernel.life.activity.working  # the cell is frozen, not finished
+        assert kernel.process.activity.working  # the cell is frozen, not finished
         await kernel.resume()
     heard += await peer.answers(request)
     assert printed(heard) == "".join(f"{n} {'x' * 200_000}\n" for n in range(lines))
@@ -66,7 +66,7 @@ async def test_a_message_that_races_a_suspend_runs_exactly_once(kernel):
 
 async def test_a_killed_vmm_is_a_dead_kernel_that_restarts_with_its_files(kernel):
     await run(kernel, "import os; open('kept', 'w').write('yes'); os.sync()")
-    psutil.Process(kernel.life.machine.jail.pid).send_signal(signal.SIGKILL)
+    psutil.Process(kernel.process.machine.jail.pid).send_signal(signal.SIGKILL)
     await until(lambda: kernel.state is State.DEAD)
     assert "VM" in kernel.cause_of_death
     await kernel.restart()

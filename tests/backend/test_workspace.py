@@ -19,7 +19,7 @@ from warmcell.kernel import files
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.settings import Settings
-from warmcell_guest.wire import FILE_CHUNK, MIB
+from warmcell_guest.shared.wire import FILE_CHUNK, MIB
 
 # The cell's own inotify sees whoever opens, lists or reads something in a folder.
 SPY = """
@@ -47,7 +47,7 @@ def descend(top, depth):
 
 async def upload(kernel, path, data):
     """With the agent's calls alone, so that nothing which the host adds can make up for them."""
-    link = kernel.life.link
+    link = kernel.process.link
     await link.call("create_file", handle=1)
     try:
         for start in range(0, len(data), FILE_CHUNK):
@@ -69,7 +69,7 @@ async def download(kernel, path):
 
 
 async def crash(kernel):
-    os.kill(kernel.life.machine.jail.pid, signal.SIGKILL)
+    os.kill(kernel.process.machine.jail.pid, signal.SIGKILL)
     await until(lambda: kernel.state is State.DEAD)
     await kernel.restart()
 
@@ -81,7 +81,7 @@ async def test_files_that_are_not_touched_are_not_looked_at(kernel):
     await run(kernel, "old = spy('old')")
     assert (await run(kernel, "open('new', 'w').write('1')")).files == ["new"]
     await upload(kernel, "uploaded", b"2")
-    await kernel.life.link.call("remove_file", path="uploaded")
+    await kernel.process.link.call("remove_file", path="uploaded")
     await kernel.suspend()
     assert await value(kernel, "uses(old)") == 0
     assert (await run(kernel, "open('old/7', 'a').write('y')")).files == ["old/7"]
@@ -101,7 +101,7 @@ async def test_every_way_to_change_a_file_is_reported_and_kept(kernel, template)
     assert await changes("mapped[:2] = b'ab'") == seen_at_once
     await changes("open('other', 'w').write('old')")
     await changes("os.link('other', 'brief'); open('brief', 'w').write('new'); os.remove('brief')")
-    await kernel.life.link.call("flush")
+    await kernel.process.link.call("flush")
     await crash(kernel)
     assert [await download(kernel, path) for path in ("moved/e/log", "other")] == [b"ab34", b"new"]
 
@@ -118,7 +118,7 @@ async def test_changes_are_reported_through_a_shared_folder_too(kernel, template
 
 
 async def test_slow_calls_hold_up_only_each_other(kernel):
-    peer, link, answered = Peer(kernel), kernel.life.link, []
+    peer, link, answered = Peer(kernel), kernel.process.link, []
 
     async def call(name, **arguments):
         await link.call(name, **arguments)
@@ -140,7 +140,7 @@ async def test_slow_calls_hold_up_only_each_other(kernel):
 
 async def test_a_large_folder_is_read_once_for_all_its_pages(kernel):
     await run(kernel, "import os; os.mkdir('many')\nfor n in range(1001): os.mknod(f'many/{n:04}')")
-    link = kernel.life.link
+    link = kernel.process.link
     first = await link.ask("list_files", list[dict], path="many", after="")
     await run(kernel, "os.mknod('many/late')")
     second = await link.ask("list_files", list[dict], path="many", after=first[-1]["name"])
@@ -152,11 +152,11 @@ async def test_what_was_acknowledged_survives_a_killed_vmm(kernel):
     data = os.urandom(2 * MIB)
     await upload(kernel, "doomed/file", b"1")
     await upload(kernel, "data", b"old")
-    await kernel.life.link.call("flush")
+    await kernel.process.link.call("flush")
     published = await upload(kernel, "data", data)
     await crash(kernel)
     assert hashlib.md5(await download(kernel, "data")).digest() == hashlib.md5(data).digest()
-    removed = await kernel.life.link.ask("remove_file", bool | None, path="doomed")
+    removed = await kernel.process.link.ask("remove_file", bool | None, path="doomed")
     await crash(kernel)
     assert [entry.name for entry in await files.entries(kernel, "")] == ["data"]
     assert (published, removed) == (True, True)
@@ -210,7 +210,7 @@ async def on_a_small_disk(disk):
 
     (disk / "kernel").mkdir()
     async with Kernel(await prepare(Settings.load()), folder=disk / "kernel") as kernel:
-        peer, link = Peer(kernel), kernel.life.link
+        peer, link = Peer(kernel), kernel.process.link
         await upload(kernel, "kept", b"old")
         await run(kernel, "import os; data = open('data', 'wb', 0); data.write(b'1' * (2 << 20))")
         fill()

@@ -11,7 +11,7 @@ from unittest import mock
 
 from fake.machine import FakeBackend
 from warmcell.image import backends, images, template
-from warmcell.image.shelf import Shelf
+from warmcell.storage.artifacts import ArtifactStore
 
 WARMCELL = [sys.executable, Path(__file__).with_name("command.py")]
 KERNEL_INFO = {"status": "ok", "protocol_version": "5.3", "language_info": {"name": "python"}}
@@ -31,9 +31,9 @@ def install(patch=setattr):
         return backends.Choice(backend, [])
 
     async def obtain(recipe, image, _choice, size, _progress):
-        facts = {"image": image.id, "kernel_info": KERNEL_INFO, "hooks": []}
-        facts |= backend.compatibility | dataclasses.asdict(size)
-        artifact = await _artifact(image.boot.home, "templates", facts, "memory", "devices", "disk")
+        metadata = {"image": image.id, "kernel_info": KERNEL_INFO, "hooks": []}
+        metadata |= backend.compatibility | dataclasses.asdict(size)
+        artifact = await _artifact(image.boot.home, "templates", metadata, "memory", "devices", "disk")
         return template.Template(recipe.name, image, backend, size, artifact)
 
     patch(images, "obtain", image)
@@ -43,13 +43,13 @@ def install(patch=setattr):
     return backend
 
 
-async def _artifact(home, kind, facts, *empty_files):
+async def _artifact(home, kind, metadata, *empty_files):
     async def build(staging):
         for name in empty_files:
             (staging / name).touch()
-        return facts
+        return metadata
 
-    if found := Shelf(home, kind).find(facts):
+    if found := ArtifactStore(home, kind).find(metadata):
         return found
     with mock.patch.object(os, "sync"):  # which would wait for all that the machine has written
-        return await Shelf(home, kind).obtain(facts, build, print)
+        return await ArtifactStore(home, kind).obtain(metadata, build, print)

@@ -9,8 +9,8 @@ import signal
 import time
 
 from fake.python import Python
-from warmcell_guest import wire
-from warmcell_guest.wire import FILE_CHUNK, Lane
+from warmcell_guest.shared import wire
+from warmcell_guest.shared.wire import FILE_CHUNK, Lane
 
 QUICK_CALLS = ("wake", "signal", "cpu_seconds")
 

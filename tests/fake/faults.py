@@ -6,7 +6,7 @@ import io
 import os
 import sys
 
-from warmcell.fleet.database import Database
+from warmcell.storage.database import Database
 
 _AUDITED = {
     "open",

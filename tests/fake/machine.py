@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 from fake.agent import Agent
-from warmcell import waiting
-from warmcell.machine.base import Backend, Machine, State, Usage
-from warmcell.machine.sparse import MAX_EXTENT
+from warmcell._util import aio
+from warmcell._util.sparse import MAX_EXTENT
+from warmcell.machine.base import Backend, Machine, MachineState, Usage
 
 _PIDS = itertools.count(1)
 
@@ -34,7 +34,7 @@ class FakeBackend(Backend):
         self.has_old_agent = False  # which does one thing at a time, and syncs no upload
         self._failures = collections.defaultdict(list)
         self._held = set()
-        self._changes = waiting.Changes()
+        self._changes = aio.Notifier()
 
     def fail(self, step, *errors):
         """The next times that the step is taken, it raises these."""
@@ -76,7 +76,7 @@ class FakeMachine(Machine):
         super().__init__(None, hardware)
         self.backend, self.agent, self.pid = backend, agent, next(_PIDS)
         self.is_computing = False
-        self.changes = waiting.Changes()
+        self.changes = aio.Notifier()
         self.writer = None
         self._task = self._reader = None
         with contextlib.ExitStack() as disks:
@@ -88,7 +88,7 @@ class FakeMachine(Machine):
         await self.backend.take("proceed")
         self._task = self._task or asyncio.create_task(self.agent.run(self))
 
-    async def open_link(self, patience=None):
+    async def open_link(self, timeout=None):
         await self.backend.take("open_link")
         ours, theirs = socket.socketpair()
         self._hang_up()
@@ -100,14 +100,14 @@ class FakeMachine(Machine):
         await self.backend.take("snapshot")
         await self._stop()
         memory = pickle.dumps(self.agent)
-        return State(
+        return MachineState(
             b"fake", [(at, memory[at : at + MAX_EXTENT]) for at in range(0, len(memory), MAX_EXTENT)]
         )
 
     async def kill(self):
         self.backend.machines.discard(self)
         self._hang_up()
-        await waiting.uninterrupted(self._stop())
+        await aio.uninterrupted(self._stop())
         self._close_disks()
 
     def usage(self):

@@ -9,8 +9,8 @@ import ast
 import collections
 import functools
 
-from warmcell.message import Message
-from warmcell_guest.wire import Lane
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 
 class Crash(BaseException):

@@ -6,7 +6,7 @@ import errno
 import pytest
 
 from helpers import Peer, run, until, value
-from warmcell.audit import guards, probes
+from warmcell.diagnostics import guards, probes
 from warmcell.kernel.execute import execute
 from warmcell.kernel.lifecycle import State
 

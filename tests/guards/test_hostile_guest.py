@@ -5,16 +5,16 @@ import asyncio
 from helpers import Peer, printed, reply, until, value
 from warmcell.kernel.execute import execute
 from warmcell.kernel.lifecycle import State
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 
 async def test_a_broken_link_or_message_ends_that_kernel_and_no_other(start):
     by_frame, by_message, neighbour = [await start() for _ in range(3)]
-    by_frame.life.link.data_received(b"GET / HTTP/1.1\r\n")
+    by_frame.process.link.data_received(b"GET / HTTP/1.1\r\n")
     forged = "get_ipython().kernel.iopub_socket.send_multipart([b'junk']); import time; time.sleep(99)"
     assert "broke the protocol" in (await execute(by_message, forged)).error.value
     await until(lambda: by_frame.state is State.DEAD)
-    assert ("unknown kind" in by_frame.cause_of_death, by_frame.life.machine) == (True, None)
+    assert ("unknown kind" in by_frame.cause_of_death, by_frame.process.machine) == (True, None)
     assert await value(neighbour, "1") == 1
 
 
@@ -35,7 +35,7 @@ async def stalled(kernel):
     before, used = -1, 0
     while used - before > 0.01:
         await asyncio.sleep(0.5)
-        before, used = used, await kernel.life.link.ask("cpu_seconds", float)
+        before, used = used, await kernel.process.link.ask("cpu_seconds", float)
 
 
 async def test_a_client_that_does_not_read_stops_the_cell_and_then_loses_nothing(kernel):

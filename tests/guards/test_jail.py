@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from helpers import WARMCELL, is_alive, until, wait_for
-from warmcell.audit import confinement
+from warmcell.diagnostics import confinement
 from warmcell.machine import cgroup, jail
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import MAX_LOG, Jail
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 needs_cgroups = pytest.mark.skipif(len(cgroup.parents()) < 3, reason="this host gives us no cgroups")
 

@@ -7,15 +7,15 @@ import shutil
 import pytest
 
 from helpers import run, value, vmms
+from warmcell._util import scratch, sparse
 from warmcell.errors import IntegrityError
-from warmcell.image.shelf import Artifact
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State as KernelState
-from warmcell.machine import scratch, sparse
+from warmcell.storage.artifacts import Artifact
 
 
 def snapshot_of(kernel):
-    return kernel.life.memento.path(kernel.folder)
+    return kernel.process.snapshot.path(kernel.folder)
 
 
 async def test_a_changed_swapped_or_old_snapshot_never_runs_and_the_original_still_does(start):

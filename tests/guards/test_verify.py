@@ -7,10 +7,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from warmcell.audit import verify
-from warmcell.audit.bench import Bench, Breach, bench
 from warmcell.cli import main
-from warmcell.image import identity
+from warmcell.diagnostics import verify
+from warmcell.diagnostics.harness import Breach, Harness, harness
+from warmcell.link import identity
 from warmcell.machine import jail
 
 
@@ -21,14 +21,14 @@ async def test_a_check_fails_when_its_probe_runs_with_no_vm(template, monkeypatc
         program = "\n".join([*steps, f"import json; print(json.dumps({last}))"])
         return json.loads(subprocess.check_output([sys.executable, "-c", program]))
 
-    monkeypatch.setattr(Bench, "look", on_the_host)
-    with bench(template) as ours, pytest.raises(Breach, match=r"guest reached|guest read|filter let"):
+    monkeypatch.setattr(Harness, "look", on_the_host)
+    with harness(template) as ours, pytest.raises(Breach, match=r"guest reached|guest read|filter let"):
         await verify.CHECKS[name](ours)
 
 
 async def test_clones_with_no_identity_step_are_found_out(template, monkeypatch):
-    monkeypatch.setattr(identity, "confer", lambda link, **_: link.call("flush"))
-    with bench(template) as ours, pytest.raises(Breach) as breach:
+    monkeypatch.setattr(identity, "assign", lambda link, **_: link.call("flush"))
+    with harness(template) as ours, pytest.raises(Breach) as breach:
         await verify.CHECKS["clones"](ours)
     for part in ("random", "authkey", "session", "hostname", "machine-id", "boot_id", "numpy"):
         assert part in str(breach.value)

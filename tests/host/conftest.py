@@ -8,9 +8,9 @@ import pytest
 
 import fake as fake_backend
 from gateways import Gateway
-from warmcell import waiting
-from warmcell.fleet import room
+from warmcell._util import aio
 from warmcell.image.prepare import prepare
+from warmcell.manager import admission
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +22,8 @@ def home(tmp_path_factory):
 def fake(home, monkeypatch):
     """The backend, with its controls."""
     monkeypatch.setenv("WARMCELL_HOME", str(home))
-    monkeypatch.setattr(waiting, "RETRY_DELAY", 0.01)
-    monkeypatch.setattr(room, "_GLANCE", 0.01)
+    monkeypatch.setattr(aio, "RETRY_DELAY", 0.01)
+    monkeypatch.setattr(admission, "_CPU_SAMPLE_TIME", 0.01)
     backend = fake_backend.install(monkeypatch.setattr)
     yield backend
     assert not backend.machines, "a machine is left"

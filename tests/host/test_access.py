@@ -75,7 +75,7 @@ def callers(gateway):
     }, strangers
 
 
-def furnish(ada, path):
+def attach(ada, path):
     """A kernel with whatever the route speaks of, and the route's URL."""
     session = ada.http.post("/api/sessions", json={"path": "Untitled.ipynb"}).json()
     kernel = K.format(id=session["kernel"]["id"])
@@ -110,12 +110,12 @@ def test_who_may_call(gateway, callers, method, path):
     known, strangers = callers
     expected = TABLE[method, path]
     before = {kernel["id"] for kernel in gateway.http.get("/api/kernels").json()}
-    kernel, url = furnish(known["ada"], path)
+    kernel, url = attach(known["ada"], path)
     for stranger in strangers:
         assert call(stranger, method, url, kernel)[0] == (200 if expected == "public" else 401)
     for name, status in zip(CALLERS, [200] * 5 if expected == "public" else expected, strict=True):
         if method == "DELETE":
-            kernel, url = furnish(known["ada"], path)
+            kernel, url = attach(known["ada"], path)
         caller = known.get(name) or Server(
             gateway.url, known["ada"].http.post(f"{kernel}/tokens").json()["token"]
         )

@@ -21,12 +21,12 @@ from fake.faults import each_step
 from helpers import create, run, value
 from warmcell import workspace
 from warmcell.errors import WarmcellError
-from warmcell.fleet import checkpoints
-from warmcell.fleet.fleet import fleet_in
-from warmcell.kernel import files, life
+from warmcell.kernel import files, kernel_process
 from warmcell.kernel.lifecycle import State
+from warmcell.manager import checkpoints
+from warmcell.manager.host import open_host
 from warmcell.models import NewFork
-from warmcell_guest.wire import FILE_CHUNK
+from warmcell_guest.shared.wire import FILE_CHUNK
 
 SET = "x = {0}; files['x'] = b'{0}'"
 NEW_FILE = bytes(FILE_CHUNK + 1)
@@ -56,17 +56,17 @@ BLANK = Seen(None, 0, checkpoint=None)
 
 # Each with what it promises: every kernel, oldest first.
 OPERATIONS = {
-    "create": (lambda fleet, _: create(fleet), [BEFORE, BLANK]),
-    "suspend": (lambda _, member: member.kernel.suspend(), [BEFORE]),
-    "resume": (lambda _, member: member.kernel.resume(), [BEFORE]),
-    "fork": (lambda fleet, member: fleet.fork(member, NewFork()), [BEFORE, Seen(checkpoint=None)]),
-    "checkpoint": (lambda _, member: checkpoints.create(member, "one"), [Seen(checkpoint=3)]),
-    "rollback": (lambda _, member: checkpoints.roll_back(member, "one"), [Seen(1, 1)]),
+    "create": (lambda manager, _: create(manager), [BEFORE, BLANK]),
+    "suspend": (lambda _, managed: managed.kernel.suspend(), [BEFORE]),
+    "resume": (lambda _, managed: managed.kernel.resume(), [BEFORE]),
+    "fork": (lambda manager, managed: manager.fork(managed, NewFork()), [BEFORE, Seen(checkpoint=None)]),
+    "checkpoint": (lambda _, managed: checkpoints.create(managed, "one"), [Seen(checkpoint=3)]),
+    "rollback": (lambda _, managed: checkpoints.roll_back(managed, "one"), [Seen(1, 1)]),
     "upload": (
-        lambda _, member: files.write(member.kernel, "up", workspace.chunks(io.BytesIO(NEW_FILE))),
+        lambda _, managed: files.write(managed.kernel, "up", workspace.chunks(io.BytesIO(NEW_FILE))),
         [Seen(upload=len(NEW_FILE))],
     ),
-    "delete": (lambda fleet, member: fleet.delete(member), []),
+    "delete": (lambda manager, managed: manager.delete(managed), []),
 }
 CASES = [
     *((name, "running") for name in OPERATIONS if name != "resume"),
@@ -78,21 +78,21 @@ CASES = [
 async def scene(settings, tmp_path, monkeypatch):
     """Opens a fleet on a new copy of one state folder, whose kernel is `BEFORE`."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    monkeypatch.setattr(life, "_RECONNECT_DELAY", 0)
-    async with fleet_in(tmp_path / "original", settings) as fleet:
-        member = await create(fleet)
-        await run(member.kernel, SET.format(1))
-        await checkpoints.create(member, "one")
-        await run(member.kernel, SET.format(3))
+    monkeypatch.setattr(kernel_process, "_RECONNECT_DELAY", 0)
+    async with open_host(tmp_path / "original", settings) as manager:
+        managed = await create(manager)
+        await run(managed.kernel, SET.format(1))
+        await checkpoints.create(managed, "one")
+        await run(managed.kernel, SET.format(3))
 
     @contextlib.asynccontextmanager
     async def open_copy(state):
         shutil.rmtree(tmp_path / "state", ignore_errors=True)
-        async with fleet_in(shutil.copytree(tmp_path / "original", tmp_path / "state"), settings) as fleet:
-            [member] = fleet.members.values()
+        async with open_host(shutil.copytree(tmp_path / "original", tmp_path / "state"), settings) as manager:
+            [managed] = manager.kernels.values()
             if state == "running":
-                await member.kernel.resume()
-            yield fleet, member
+                await managed.kernel.resume()
+            yield manager, managed
 
     return open_copy
 
@@ -103,37 +103,37 @@ def open_files():
     return collections.Counter(os.readlink(link).partition(":")[0] for link in links)
 
 
-async def look(member):
+async def look(managed):
     return await value(
-        member.kernel, "globals().get('x'), int(files.get('x', 0)), len(files.get('up', '')) or None"
+        managed.kernel, "globals().get('x'), int(files.get('x', 0)), len(files.get('up', '')) or None"
     )
 
 
 async def inspect(folder, settings):
     """Start on a state folder, use every kernel in it, and see that it holds nothing else."""
     found = []
-    async with fleet_in(folder, settings) as fleet:
-        assert sorted(os.listdir(folder / "kernels")) == sorted(fleet.members)
+    async with open_host(folder, settings) as manager:
+        assert sorted(os.listdir(folder / "kernels")) == sorted(manager.kernels)
         assert not list(folder.glob("set-aside/*/kernels"))
-        for member in list(fleet.members.values()):
-            record = member.record
+        for managed in list(manager.kernels.values()):
+            record = managed.record
             expected = {
                 "disk",
                 "spare",
                 "manifest.json",
                 *(saved.folder for saved in record.checkpoints.values()),
             }
-            expected |= {record.memento.path(folder).name} if record.memento else set()
-            assert set(os.listdir(member.kernel.folder)) == expected
-            has_lost_memory, seen = member.kernel.memory_lost, Seen(*await look(member), None)
+            expected |= {record.snapshot.path(folder).name} if record.snapshot else set()
+            assert set(os.listdir(managed.kernel.folder)) == expected
+            has_lost_memory, seen = managed.kernel.memory_lost, Seen(*await look(managed), None)
             assert has_lost_memory == (seen.memory is None) or seen == BLANK
             if record.checkpoints:
-                await checkpoints.roll_back(member, "one")
-                memory, file, _ = await look(member)
+                await checkpoints.roll_back(managed, "one")
+                memory, file, _ = await look(managed)
                 assert memory == file
                 seen = dataclasses.replace(seen, checkpoint=memory)
             found.append(seen)
-            await fleet.delete(member)
+            await manager.delete(managed)
     return found
 
 
@@ -166,22 +166,22 @@ async def attempt(operation, fake, monkeypatch, at=None, fault=None):
 @pytest.mark.parametrize(("name", "state"), CASES)
 async def test_a_failure_at_any_step(scene, fake, settings, monkeypatch, pytestconfig, name, state):
     (operation, promised), choose, outcomes = OPERATIONS[name], random.Random(name + state), set()
-    async with scene(state) as (fleet, member):
-        steps, _ = await attempt(operation(fleet, member), fake, monkeypatch)
+    async with scene(state) as (manager, managed):
+        steps, _ = await attempt(operation(manager, managed), fake, monkeypatch)
     descriptors = open_files()
     for at, step in enumerate(steps):
         for fault in FAULTS if pytestconfig.getoption("every_fault") else [choose.choice(list(FAULTS))]:
-            async with scene(state) as (fleet, member):
-                _, outcome = await attempt(operation(fleet, member), fake, monkeypatch, at, fault)
+            async with scene(state) as (manager, managed):
+                _, outcome = await attempt(operation(manager, managed), fake, monkeypatch, at, fault)
                 what = f"{fault} at step {at}, {step}: {outcome}"
-                running = {one for one in fleet.members.values() if one.kernel.state is State.RUNNING}
-                assert set(fleet.room.occupants) == running, what
-                assert fake.machines == {one.kernel.life.machine for one in running}, what
+                running = {one for one in manager.kernels.values() if one.kernel.state is State.RUNNING}
+                assert set(manager.admission.reservations) == running, what
+                assert fake.machines == {one.kernel.process.machine for one in running}, what
                 if outcome == "failed":
-                    assert member.kernel.state.value == state, what
-                await asyncio.gather(*(one.rewriting for one in fleet.members.values() if one.rewriting))
+                    assert managed.kernel.state.value == state, what
+                await asyncio.gather(*(one.rewriting for one in manager.kernels.values() if one.rewriting))
             allowed = {"done": [promised], "failed": [[BEFORE]], "cancelled": [promised, [BEFORE]]}[outcome]
-            assert await inspect(fleet._store.folder, settings) in allowed, what
+            assert await inspect(manager._store.folder, settings) in allowed, what
             outcomes.add(outcome)
     assert open_files() - descriptors == collections.Counter()
     assert "failed" in outcomes or name == "delete"
@@ -193,14 +193,14 @@ async def test_a_kill_at_any_step(scene, fake, settings, monkeypatch, tmp_path, 
     (operation, promised), copies = OPERATIONS[name], {}
 
     def copy(kind="the end", detail=""):
-        folder = fleet._store.folder / "kernels"
+        folder = manager._store.folder / "kernels"
         listing = sorted((str(path), path.stat().st_size, path.stat().st_ino) for path in folder.rglob("*"))
         if listing not in copies.values() or kind == "the end":
             copies[shutil.copytree(folder.parent, tmp_path / f"{len(copies)} before {kind}")] = listing
 
-    async with scene(state) as (fleet, member):
+    async with scene(state) as (manager, managed):
         with each_step(fake, monkeypatch, copy):
-            await operation(fleet, member)
+            await operation(manager, managed)
         copy()
 
     def forgetful(kernels):

@@ -18,7 +18,7 @@ from gateways import V1, begin_request
 from helpers import create, until, wait_for
 from warmcell.errors import LimitExceeded
 from warmcell.kernel.lifecycle import State
-from warmcell_guest.wire import MIB
+from warmcell_guest.shared.wire import MIB
 
 LIMITS = {
     "server.backlog:INTERVAL": 0.05,
@@ -26,7 +26,7 @@ LIMITS = {
     "server.backlog:MAX_UNREAD": 50 * MIB,
     "server.backlog:MAX_OWNER_REPLAY": 6 * MIB,
     "server.backlog:MAX_TOTAL_REPLAY": 9 * MIB,
-    "server.callers:MAX_IN_TRANSIT": 24 * MIB,
+    "server.inflight:MAX_IN_TRANSIT": 24 * MIB,
 }
 TIMEOUTS = {
     "server.backlog:INTERVAL": 0.05,
@@ -215,31 +215,31 @@ def test_a_gateway_that_runs_out_of_descriptors_says_so_and_heals(small):
     assert 0 < small.log.read_text().count("could not accept a connection") < 50
 
 
-async def test_a_claim_that_can_never_fit_suspends_nobody(open_fleet, settings):
-    async with open_fleet(max_memory_mib=2 * settings.memory_mib) as fleet:
-        neighbours = [await create(fleet, "bob") for _ in range(2)]
-        fleet.settings = dataclasses.replace(fleet.settings, memory_mib=4 * settings.memory_mib)
+async def test_a_claim_that_can_never_fit_suspends_nobody(open_manager, settings):
+    async with open_manager(max_memory_mib=2 * settings.memory_mib) as manager:
+        neighbours = [await create(manager, "bob") for _ in range(2)]
+        manager.settings = dataclasses.replace(manager.settings, memory_mib=4 * settings.memory_mib)
         with pytest.raises(LimitExceeded, match="max_memory_mib"):
-            await create(fleet)
-        assert [member.kernel.state for member in neighbours] == [State.RUNNING] * 2
+            await create(manager)
+        assert [managed.kernel.state for managed in neighbours] == [State.RUNNING] * 2
 
 
 async def test_a_crowd_of_starts_leaves_a_neighbour_its_turn_and_half_of_the_processors(
-    open_fleet, fake, monkeypatch
+    open_manager, fake, monkeypatch
 ):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
-    async with open_fleet() as fleet:
-        await create(fleet, "bob")
+    async with open_manager() as manager:
+        await create(manager, "bob")
         before = fake.steps["restore"]
         fake.hold("restore")
-        crowd = [asyncio.create_task(create(fleet, "hog")) for _ in range(20)]
-        await until(lambda: len(fleet.room.occupants) == 21 and fake.steps["restore"] > before + 1)
+        crowd = [asyncio.create_task(create(manager, "hog")) for _ in range(20)]
+        await until(lambda: len(manager.admission.reservations) == 21 and fake.steps["restore"] > before + 1)
         starting = fake.steps["restore"] - before
-        bobs = asyncio.create_task(create(fleet, "bob"))
+        bobs = asyncio.create_task(create(manager, "bob"))
         await until(lambda: fake.steps["restore"] - before > starting)
         for task in crowd[10:]:
             task.cancel()
         fake.release("restore")
         await asyncio.wait([bobs, *crowd])
-        assert (starting, list(fleet.members.values()).index(bobs.result()) <= 3) == (2, True)
-        assert (len(fleet.members), len(fleet.room.occupants)) == (12, 12)
+        assert (starting, list(manager.kernels.values()).index(bobs.result()) <= 3) == (2, True)
+        assert (len(manager.kernels), len(manager.admission.reservations)) == (12, 12)

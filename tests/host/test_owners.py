@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from gateways import Server, begin_request
 from helpers import warmcell
 from warmcell.server.base import MAX_BODY
-from warmcell.server.callers import MAX_OPEN
+from warmcell.server.inflight import MAX_OPEN
 
 
 def test_only_a_digest_is_stored_and_a_list_shows_no_secret(gateway):
@@ -88,7 +88,7 @@ def test_two_owners_untitled_notebooks_never_share_a_kernel(gateway):
 
 def test_quotas_answer_429_and_a_busy_gateway_503(serve, tmp_path):
     with serve(
-        tmp_path, "--owner-max-kernels", 1, "--max-running", 1, constants={"fleet.room:PATIENCE": 0.1}
+        tmp_path, "--owner-max-kernels", 1, "--max-running", 1, constants={"manager.admission:TIMEOUT": 0.1}
     ) as gateway:
         ada, bob = gateway.owner("ada"), gateway.owner("bob")
         with ada.kernel() as kernel, ada.channels(kernel) as channels:

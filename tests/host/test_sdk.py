@@ -132,7 +132,7 @@ def test_a_forked_child_has_its_own_folder_and_leaves_its_parents_sandbox_alone(
     printed = python("""
         import os, sys, warnings
         import fake, warmcell
-        from warmcell.machine import scratch
+        from warmcell._util import scratch
         from warmcell.settings import Settings
         warnings.simplefilter("ignore", DeprecationWarning)  # of a fork with threads
         fake.install()

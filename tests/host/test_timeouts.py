@@ -7,11 +7,11 @@ import os
 import pytest
 
 from helpers import Peer, printed, reply, run, until, value
-from warmcell.kernel import clients, mail, relay
+from warmcell.kernel import dispatch, relay, subscribers
 from warmcell.kernel import execute as module
 from warmcell.kernel.execute import execute
-from warmcell.message import Message
-from warmcell_guest.wire import Lane
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 FLOOD = "for _ in range(24): print('x' * 2**20)"
 BOUND = 10  # seconds; far past every timeout here, and reached only by a call that waits for something else
@@ -83,7 +83,7 @@ async def test_a_stuck_listener_does_not_turn_a_timeout_into_a_restart(kernel):
 async def test_a_caller_that_stops_listening_is_told_the_truth_and_its_cell_is_interrupted(
     kernel, monkeypatch
 ):
-    monkeypatch.setattr(clients, "PATIENCE", 0.1)
+    monkeypatch.setattr(subscribers, "TIMEOUT", 0.1)
     reading = asyncio.Event()
     asyncio.get_running_loop().call_later(1, reading.set)
     code = f"x = 1\n{FLOOD}\nwhile True: pass"
@@ -96,7 +96,7 @@ async def test_a_caller_that_stops_listening_is_told_the_truth_and_its_cell_is_i
 async def test_clients_that_read_nothing_are_dropped_together_and_another_callers_cell_goes_on(
     kernel, monkeypatch
 ):
-    monkeypatch.setattr(clients, "BYSTANDER_TIMEOUT", 0.2, raising=False)
+    monkeypatch.setattr(subscribers, "BYSTANDER_TIMEOUT", 0.2, raising=False)
     deaf = [Peer(kernel) for _ in range(60)]
     assert (await execute(kernel, FLOOD, timeout=BOUND)).status == "ok"
     assert all("was holding up the kernel" in peer.client.closed for peer in deaf)
@@ -119,19 +119,19 @@ async def test_a_request_that_ipykernel_drops_gets_an_error_and_holds_up_nobody(
     request = Message.new(Lane.SHELL, kind, {} if fault == "no code" else {"code": "1"}, session="test")
     if fault == "no such subshell":
         request.header = request.header.replace(b"{", b'{"subshell_id": "none",', 1)
-    await mail.send(kernel, peer.client, request)
+    await dispatch.send(kernel, peer.client, request)
     answers = await asyncio.wait_for(peer.answers(request), BOUND)
     assert reply(answers)["ename"] == "RequestDropped"
     assert [message.type for message in answers].count("status") == 2
-    await until(lambda: not kernel.life.activity.pending)
+    await until(lambda: not kernel.process.activity.pending)
 
 
 async def test_a_request_that_only_waits_is_not_taken_for_dropped(kernel, monkeypatch):
     monkeypatch.setattr(relay, "PROBE_AFTER", 0.01)
-    peer, machine = Peer(kernel), kernel.life.machine
+    peer, machine = Peer(kernel), kernel.process.machine
     machine.disk_error = "held still"
     request = await peer.execute("print(1)")
-    await until(lambda: len(kernel.life.activity.pending) == 2)  # the probe has been sent
+    await until(lambda: len(kernel.process.activity.pending) == 2)  # the probe has been sent
     machine.fill_disk(None)
     answers = await peer.answers(request)
     assert (reply(answers)["status"], printed(answers).endswith("1\n")) == ("ok", True)

@@ -16,10 +16,12 @@ import pytest
 
 from helpers import vmms, warmcell
 from warmcell.errors import HostError
-from warmcell.image import backends, initrd, programs, verdicts
+from warmcell.image import backends, initrd
 from warmcell.machine import kvm
 from warmcell.machine.base import Hardware
-from warmcell.machine.qemu import Qemu
+from warmcell.machine.firecracker import release
+from warmcell.machine.qemu.backend import Qemu
+from warmcell.storage import probe_cache
 
 
 def claiming(version):
@@ -42,8 +44,8 @@ def fresh(settings, tmp_path, monkeypatch):
 @pytest.fixture
 def releases(tmp_path, monkeypatch):
     """A local server with a release on it. Yields the archive's path, and the requests so far."""
-    name, program, requests = f"{programs.RELEASE}-x86_64", claiming("1.16.1"), []
-    (path := tmp_path / programs.RELEASE / f"firecracker-{name}.tgz").parent.mkdir()
+    name, program, requests = f"{release.RELEASE}-x86_64", claiming("1.16.1"), []
+    (path := tmp_path / release.RELEASE / f"firecracker-{name}.tgz").parent.mkdir()
     with tarfile.open(path, "w:gz") as archive:
         entry = tarfile.TarInfo(f"release-{name}/firecracker-{name}")
         entry.size = len(program)
@@ -55,15 +57,15 @@ def releases(tmp_path, monkeypatch):
 
     with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setattr(programs, "RELEASES", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(programs, "RELEASE_SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
+        monkeypatch.setattr(release, "RELEASES", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(release, "RELEASE_SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
         yield path, requests
         server.shutdown()
 
 
 async def test_the_release_is_fetched_once(fresh, tools, releases):
     for _ in range(2):
-        assert (await programs.obtain(fresh, tools, print)).facts == {"version": "1.16.1"}
+        assert (await release.obtain(fresh, tools, print)).metadata == {"version": "1.16.1"}
     assert len(releases[1]) == 1
 
 
@@ -79,11 +81,11 @@ async def test_a_bad_download_is_refused_and_not_tried_at_every_start(
     damage(path)
     for _ in range(2):
         with pytest.raises(HostError, match=complaint):
-            await programs.obtain(fresh, tools, print)
+            await release.obtain(fresh, tools, print)
     assert (len(requests), list(fresh.home.glob("vmms/*/firecracker"))) == (1, [])
     path.write_bytes(good)
-    verdicts.forget(fresh.home)
-    assert await programs.obtain(fresh, tools, print)
+    probe_cache.forget(fresh.home)
+    assert await release.obtain(fresh, tools, print)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +96,7 @@ async def test_a_bad_download_is_refused_and_not_tried_at_every_start(
 async def test_a_program_that_we_cannot_use_is_refused_by_name(fresh, tools, tmp_path, program, complaint):
     (path := tmp_path / "program").write_bytes(program)
     with pytest.raises(HostError, match=f"{path} is refused: .*{complaint}"):
-        await programs.obtain(dataclasses.replace(fresh, firecracker=path), tools, print)
+        await release.obtain(dataclasses.replace(fresh, firecracker=path), tools, print)
 
 
 @pytest.fixture
@@ -107,12 +109,12 @@ def hanging_kvm(monkeypatch, settings):
             boots.append(machine)
             return machine
 
-    verdicts.forget(settings.home)
+    probe_cache.forget(settings.home)
     monkeypatch.setattr(kvm, "check", lambda: None)
     monkeypatch.setattr(Qemu, "boot", boot)
-    monkeypatch.setattr(backends, "BOOT_PATIENCE", 0.5)
+    monkeypatch.setattr(backends, "BOOT_TIMEOUT", 0.5)
     yield boots
-    verdicts.forget(settings.home)
+    probe_cache.forget(settings.home)
 
 
 async def test_auto_gives_up_on_a_kvm_that_hangs_and_remembers(settings, tools, hanging_kvm):

@@ -49,7 +49,7 @@ class TestKernel(NothingSkipped, jupyter_kernel_test.KernelTests):
         So take the reply only when the kernel is done with the request.
         """
         reply = super().get_non_kernel_info_reply(timeout)
-        wait_for(lambda: not self.km.provisioner.served.upstream.kernel.life.activity.pending)
+        wait_for(lambda: not self.km.provisioner.bridged.upstream.kernel.process.activity.pending)
         return reply
 
 

@@ -70,7 +70,7 @@ def test_several_clients_share_output_and_get_their_own_replies(launch):
 
 def test_clients_stay_connected_while_it_sleeps(launch):
     manager, client = launch({"idle_suspend": 0.5})
-    kernel = manager.provisioner.served.upstream.kernel
+    kernel = manager.provisioner.bridged.upstream.kernel
     output_of(client, "x = 1")
     wait_for(lambda: kernel.state is State.SUSPENDED)
     launch.connect(manager)
@@ -83,7 +83,7 @@ def test_clients_stay_connected_while_it_sleeps(launch):
 
     wait_for(lambda: kernel.state is State.SUSPENDED)
     woken = []
-    kernel.life.resume = lambda: woken.append(True)
+    kernel.process.resume = lambda: woken.append(True)
     manager.shutdown_kernel()
     assert (woken, kernel.folder.exists()) == ([], False)
 
@@ -110,7 +110,7 @@ def test_sockets_are_private_unless_an_address_is_asked_for(launch):
 
 
 def test_a_subscriber_that_never_reads_does_not_stop_the_others(launch, monkeypatch):
-    monkeypatch.setattr(bridge, "PATIENCE", 2)
+    monkeypatch.setattr(bridge, "TIMEOUT", 2)
     manager, client = launch()
     with zmq.Context() as context, context.socket(zmq.SUB) as deaf:
         deaf.rcvhwm = 1

@@ -68,7 +68,7 @@ def test_a_fork_of_it_has_only_its_own_files(launch, gateway, access, tmp_path):
     (tmp_path / "shared").touch()
     manager, client = launch(access, cwd=tmp_path)
     output_of(client, "import os; open('own', 'w').close()")
-    child = gateway.http.post(f"/api/kernels/{manager.provisioner.served.upstream.id}/fork").headers[
+    child = gateway.http.post(f"/api/kernels/{manager.provisioner.bridged.upstream.id}/fork").headers[
         "Location"
     ]
     assert gateway.execute(child, "os.listdir(), os.path.exists('shared')")["text"] == "(['own'], False)"

@@ -15,7 +15,7 @@ from jupyter_client.manager import run_kernel
 from PIL import Image
 
 from helpers import DEADLINE, ROOT, output_of, warmcell
-from warmcell.jupyter import kernelspec
+from warmcell.protocol import kernelspec
 
 pytestmark = pytest.mark.usefixtures("template")
 

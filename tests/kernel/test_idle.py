@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from helpers import Peer, printed, reply, run, until, value
-from warmcell.kernel import mail
+from warmcell.kernel import dispatch
 from warmcell.kernel.lifecycle import State
-from warmcell.message import Message
-from warmcell_guest.wire import Lane
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 IDLE = 0.5
 
@@ -29,7 +29,7 @@ async def test_an_idle_kernel_sleeps_and_the_next_cell_wakes_it(start):
     await run(kernel, "x = 41")
     for _ in range(2):
         await asleep(kernel)
-        assert (kernel.life.machine, kernel.execution_state) == (None, "idle")
+        assert (kernel.process.machine, kernel.execution_state) == (None, "idle")
         assert await value(kernel, "x + 1") == 42
 
 
@@ -93,7 +93,7 @@ async def test_polls_neither_keep_a_kernel_awake_nor_wake_it(start):
 async def test_a_shutdown_does_not_wake_it(kernel, monkeypatch):
     peer = Peer(kernel)
     await kernel.suspend()
-    monkeypatch.setattr(kernel.life, "resume", pytest.fail)
+    monkeypatch.setattr(kernel.process, "resume", pytest.fail)
     answers = await peer.answers(await peer.send("shutdown_request", {"restart": False}, Lane.CONTROL))
     assert reply(answers) == {"status": "ok", "restart": False}
     assert (kernel.state, kernel.exit_code) == (State.DEAD, 0)
@@ -106,7 +106,7 @@ async def test_a_request_that_ipykernel_drops_gets_an_error_and_does_not_keep_it
     peer = Peer(kernel)
     request = Message.new(Lane.SHELL, "execute_request", {}, session="test")
     request.header = request.header.replace(b'"5.3"', version)
-    await mail.send(kernel, peer.client, request)
+    await dispatch.send(kernel, peer.client, request)
     assert reply(await peer.answers(request))["status"] == "error"
     await asleep(kernel)
     assert printed(await peer.answers(await peer.execute("print(2)"))) == "2\n"

@@ -9,11 +9,11 @@ import random
 import pytest
 
 from helpers import Peer, printed, reply, run, until, value, vmms
+from warmcell.bundle.snapshot_file import SnapshotFile
 from warmcell.errors import HostError, KernelDead
 from warmcell.kernel.execute import execute
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
-from warmcell.kernel.snapshot import Snapshot
 
 
 @pytest.mark.parametrize("asleep", [False, True])
@@ -52,7 +52,7 @@ async def test_a_suspend_that_cannot_write_leaves_the_kernel_running(kernel, mon
 
     await run(kernel, "x = 5")
     with monkeypatch.context() as patch:
-        patch.setattr(Snapshot, "write", full_disk)
+        patch.setattr(SnapshotFile, "write", full_disk)
         with pytest.raises(HostError, match="No space left"):
             await kernel.suspend()
     assert kernel.state is State.RUNNING
@@ -69,7 +69,7 @@ async def test_a_cancelled_start_leaves_nothing(template):
         await asyncio.sleep(0)
         await asyncio.sleep(delay)
         if not starting.cancel():
-            await kernel.stop()
+            await kernel.remove()
         await asyncio.wait([starting])
         await asyncio.sleep(0)
         assert (vmms(), kernel.folder.exists()) == ([], False)
@@ -101,7 +101,7 @@ async def test_random_overlapping_steps_agree_with_a_model(kernel, seed):
         assert len(vmms()) == (kernel.state is State.RUNNING)
         assert printed(await peer.answers(await peer.execute("print(runs)"))) == f"{expected}\n"
     racers = [choose.choice([*steps, kernel.restart])() for _ in range(3)]
-    outcomes = await asyncio.gather(*racers, kernel.stop(), return_exceptions=True)
+    outcomes = await asyncio.gather(*racers, kernel.remove(), return_exceptions=True)
     assert all(outcome is None or isinstance(outcome, KernelDead) for outcome in outcomes), outcomes
     await until(lambda: not vmms())
     assert (kernel.state, kernel.folder.exists()) == (State.DEAD, False)

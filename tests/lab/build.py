@@ -10,6 +10,6 @@ from warmcell.image.prepare import prepare
 from warmcell.settings import Settings
 
 if __name__ == "__main__":
-    assert backends.BOOT_PATIENCE
-    backends.BOOT_PATIENCE = 600
+    assert backends.BOOT_TIMEOUT
+    backends.BOOT_TIMEOUT = 600
     asyncio.run(prepare(Settings.load(), lambda step: print(step, flush=True)))

@@ -9,8 +9,9 @@ import socket
 import tarfile
 from pathlib import Path
 
+from warmcell._util import scratch
 from warmcell.image import initrd
-from warmcell.machine import kvm, scratch
+from warmcell.machine import kvm
 from warmcell.machine.jail import Confinement, Jail
 
 ROOT = Path(__file__).parents[2]

@@ -15,7 +15,7 @@ import time
 import msgspec
 
 import host
-from warmcell import text
+from warmcell._util import text
 from warmcell.image import images, recipe
 from warmcell.settings import Settings
 

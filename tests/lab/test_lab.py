@@ -16,8 +16,8 @@ from warmcell.errors import MachineError
 from warmcell.kernel.kernel import Kernel
 from warmcell.machine import cgroup
 from warmcell.machine.base import Hardware, Size
-from warmcell.machine.firecracker_api import Api
-from warmcell_guest.wire import TICKET_SIZE, VSOCK_PORT
+from warmcell.machine.firecracker.api import Api
+from warmcell_guest.shared.wire import TICKET_SIZE, VSOCK_PORT
 
 EXPECTED = os.environ["LAB_EXPECTS"]
 
@@ -61,7 +61,7 @@ asyncio.run(main())
 if EXPECTED == "qemu kvm vsock":
 
     async def test_the_agent_admits_no_other_process_on_the_host(kernel):
-        address = (kernel.life.machine._vhost.guest_id, VSOCK_PORT)
+        address = (kernel.process.machine._vhost.guest_id, VSOCK_PORT)
         for ticket in (b"", bytes(TICKET_SIZE), os.urandom(TICKET_SIZE)):
             with socket.socket(socket.AF_VSOCK) as stranger:
                 stranger.connect(address)
@@ -74,7 +74,7 @@ if EXPECTED == "qemu kvm vsock":
         draws = iter([7, 7, 8])
         monkeypatch.setattr(secrets, "randbelow", lambda _: next(draws))
         kernels = [await start(env={"N": name}) for name in "ab"]
-        assert len({kernel.life.machine._vhost.guest_id for kernel in kernels}) == 2
+        assert len({kernel.process.machine._vhost.guest_id for kernel in kernels}) == 2
         assert [await value(kernel, "import os\nos.environ['N']") for kernel in kernels] == ["a", "b"]
 
 

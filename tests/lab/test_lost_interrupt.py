@@ -1,4 +1,4 @@
-"""A snapshot that KVM really has left without the end of an interrupt. See `warmcell.machine.ioapic`."""
+"""A snapshot that KVM really has left without the end of an interrupt. See `warmcell.machine.qemu.ioapic`."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ import re
 import pytest
 
 from helpers import run, value
-from warmcell.machine.qemu import QemuMachine
+from warmcell.machine.qemu.backend import QemuMachine
 
 MOST_STOPS = 1500  # about one in sixty falls in the gap
 

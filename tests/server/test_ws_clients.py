@@ -12,7 +12,7 @@ import pytest
 
 from gateways import V1, Gateway, Server, begin_request
 from helpers import wait_for
-from warmcell.server.callers import MAX_OPEN
+from warmcell.server.inflight import MAX_OPEN
 
 
 @pytest.fixture

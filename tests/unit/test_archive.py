@@ -16,10 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from workspaces import FURNITURE, STEPS, apply, at_depth, counting, describe
 
-from warmcell_guest import archive_disk, linux
-from warmcell_guest.archive import Archive
-from warmcell_guest.archive_format import BLOCK, CHUNK, FORMAT, decode_chunk, encode_chunk
-from warmcell_guest.space import Space
+from warmcell_guest.agent import linux
+from warmcell_guest.gvisor import archive_disk
+from warmcell_guest.gvisor.archive import Archive
+from warmcell_guest.gvisor.archive_format import BLOCK, CHUNK, FORMAT, decode_chunk, encode_chunk
+from warmcell_guest.gvisor.space import Space
 
 VERSION_1 = Path(__file__).with_name("archive_version_1.bin")  # written by the release that had that format
 FULL = OSError(errno.ENOSPC, "No space left on device")
@@ -232,9 +233,9 @@ def test_space_is_used_again_and_given_back():
 
 def test_the_index_stays_small_however_many_lives_add_to_it():
     with empty() as (_, disk, _), mock.patch.object(archive_disk, "_LEAST_TO_COMPACT", 1000):
-        for life in range(30):
+        for process in range(30):
             with opened(disk) as (root, kept):
-                (root / "a").write_text(str(life))
+                (root / "a").write_text(str(process))
                 kept.update()
         assert size_of(disk) < BLOCK + 3000
 

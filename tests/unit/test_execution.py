@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from warmcell import Execution, errors, workspace
 from warmcell.execution import Error, Result
 from warmcell.sdk.files import _child
-from warmcell_guest import frames
+from warmcell_guest.shared import arrow
 
 
 def test_a_malformed_form_is_just_missing():
@@ -52,4 +52,4 @@ def test_a_tiny_arrow_file_cannot_claim_endless_rows():
     with pyarrow.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     with pytest.raises(ValueError, match="claim to hold"):
-        frames.from_arrow(sink.getvalue())
+        arrow.from_arrow(sink.getvalue())

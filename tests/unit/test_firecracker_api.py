@@ -10,7 +10,7 @@ import pytest
 
 from warmcell.errors import MachineError
 from warmcell.machine.base import Size
-from warmcell.machine.firecracker_api import Api
+from warmcell.machine.firecracker.api import Api
 
 RECORDED = json.loads(Path(__file__).with_name("firecracker_exchanges.json").read_text())["exchanges"]
 

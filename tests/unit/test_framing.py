@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmcell import framing, text
+from warmcell._util import text
 from warmcell.errors import InvalidInput
-from warmcell.message import Message
-from warmcell_guest.wire import Lane
+from warmcell.protocol import framing
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 values = st.recursive(
     st.none() | st.integers(-(2**53), 2**53) | st.text(),

@@ -8,10 +8,10 @@ import pytest
 
 from helpers import until
 from warmcell.errors import LinkError
-from warmcell.machine import link as link_module
-from warmcell.machine.link import Link
-from warmcell_guest import wire
-from warmcell_guest.wire import CHUNK, HEADER, Kind, Lane, frame
+from warmcell.link import link as link_module
+from warmcell.link.link import Link
+from warmcell_guest.shared import wire
+from warmcell_guest.shared.wire import CHUNK, HEADER, Kind, Lane, frame
 
 HELLO = frame(Kind.HELLO, payload=wire.MAGIC + struct.pack("!I", wire.VERSION))
 SMALL = frame(Kind.LAST, Lane.IOPUB, wire.pack([b"x"]))
@@ -38,7 +38,7 @@ async def played(monkeypatch):
     theirs.sendall(HELLO)
     _, writer = await asyncio.open_connection(sock=theirs)
     await (link := Link()).dial(ours)
-    monkeypatch.setattr(link_module, "PATIENCE", 0.3)
+    monkeypatch.setattr(link_module, "TIMEOUT", 0.3)
     yield link, writer.write
     writer.transport.abort()
     link.close()

@@ -10,10 +10,10 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from warmcell._util import sparse
+from warmcell.bundle.snapshot_file import SnapshotFile
 from warmcell.errors import IntegrityError
-from warmcell.kernel.snapshot import Snapshot
-from warmcell.machine import sparse
-from warmcell.machine.base import State
+from warmcell.machine.base import MachineState
 
 PAGES = [(n << 20, bytes([n]) * (1 << 19)) for n in range(5)]
 
@@ -21,8 +21,8 @@ PAGES = [(n << 20, bytes([n]) * (1 << 19)) for n in range(5)]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    snapshot = Snapshot(home / "snapshot", home, "kernel", "template", os.urandom(32))
-    snapshot.write(State(b"devices", PAGES))
+    snapshot = SnapshotFile(home / "snapshot", home, "kernel", "template", os.urandom(32))
+    snapshot.write(MachineState(b"devices", PAGES))
     return snapshot
 
 
@@ -36,7 +36,7 @@ def test_it_is_small_private_and_reads_back(written):
 def test_a_large_one_reads_back_and_does_not_fill_the_page_cache(written):
     large = dataclasses.replace(written, path=written.home / "large")
     pages = [(n << 20, os.urandom(1 << 20)) for n in range(80)]
-    size = large.write(State(b"devices", pages))
+    size = large.write(MachineState(b"devices", pages))
     cached = ctypes.create_string_buffer(size // sparse.PAGE + 1)
     with large.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
         assert ctypes.CDLL(None).mincore(ctypes.byref(ctypes.c_char.from_buffer(mapped)), size, cached) == 0

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from workspaces import FURNITURE, STEPS, apply, counting
 
-from warmcell_guest import inotify, tree
-from warmcell_guest.changes import Changes, is_utf8
-from warmcell_guest.inotify import Inotify
-from warmcell_guest.tree import Tree
+from warmcell_guest.agent.fs import inotify, tree
+from warmcell_guest.agent.fs.changes import Changes, is_utf8
+from warmcell_guest.agent.fs.inotify import Inotify
+from warmcell_guest.agent.fs.tree import Tree
 
 TROUBLES = {
     "none": contextlib.nullcontext,

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warmcell_guest import wire
-from warmcell_guest.wire import CHUNK, WINDOW, Endpoint, Kind, Lane, Phase, ProtocolError, frame
+from warmcell_guest.shared import wire
+from warmcell_guest.shared.wire import CHUNK, WINDOW, Endpoint, Kind, Lane, Phase, ProtocolError, frame
 
 lanes = st.sampled_from(Lane)
 sizes = st.sampled_from([0, 1, CHUNK - 9, CHUNK - 8, CHUNK - 7, 3 * CHUNK, 20 * CHUNK])

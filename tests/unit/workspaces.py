@@ -7,7 +7,7 @@ import stat
 
 from hypothesis import strategies as st
 
-from warmcell_guest.archive_format import CHUNK
+from warmcell_guest.gvisor.archive_format import CHUNK
 
 
 def _write_in_place(path, _, data):

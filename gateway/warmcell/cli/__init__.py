@@ -2,7 +2,7 @@
 
 import click
 
-from warmcell.cli import audit, image, kernels, kernelspec, mcp, run, serve, token
+from warmcell.cli import diagnostics, image, kernels, kernelspec, mcp, run, serve, token
 from warmcell.cli.common import Group
 
 
@@ -20,7 +20,7 @@ for command in (
     mcp.mcp,
     token.token,
     *kernels.COMMANDS,
-    audit.doctor,
-    audit.verify,
+    diagnostics.doctor,
+    diagnostics.verify,
 ):
     main.add_command(command)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from warmcell import text
+from warmcell._util import text
 from warmcell.errors import WarmcellError
 from warmcell.settings import FIELDS, Settings
 
 if TYPE_CHECKING:
-    from warmcell.image.shelf import Progress
+    from warmcell.storage.artifacts import Progress
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -27,14 +27,15 @@ def image() -> None:
 @setting_flags(*VM_SETTINGS)
 def build(recipe_file: Path | None, fresh: bool, **flags: object) -> None:
     """Build an image and its warm template, unless they are up to date."""
-    from warmcell.image import images, recipe, verdicts
+    from warmcell.image import images, recipe
     from warmcell.image.prepare import prepare
+    from warmcell.storage import probe_cache
 
     settings = settings_from(flags)
     source = recipe.load(recipe_file) if recipe_file else None
     if source and flags["image"]:
         source = msgspec.structs.replace(source, name=settings.image)
-    verdicts.forget(settings.home)
+    probe_cache.forget(settings.home)
     with progress_display() as progress:
         template = run_async(prepare(settings, progress, recipe=source, fresh=fresh))
     if source:
@@ -48,9 +49,9 @@ def list_images(**flags: object) -> None:
     """List the images."""
     from warmcell.image import inventory
 
-    def row(entry: inventory.Entry) -> tuple[str, ...]:
+    def row(entry: inventory.ImageEntry) -> tuple[str, ...]:
         shapes = "; ".join(
-            "{backend}/{accelerator} {memory_mib} MiB".format(**t.facts) for t in entry.templates
+            "{backend}/{accelerator} {memory_mib} MiB".format(**t.metadata) for t in entry.templates
         )
         return (
             entry.name,
@@ -73,7 +74,7 @@ def record(name: str, **flags: object) -> None:
     source = images.recipe_named(home, name)
     if not (root := images.find_bases(home, source)[1]):
         raise NotFound(f"the image {name!r} is not built; run: warmcell image build --image {name}")
-    click.echo(recipe.pinned(source, root.facts["debian"], root.facts["python"]), nl=False)
+    click.echo(recipe.pinned(source, root.metadata["debian"], root.metadata["python"]), nl=False)
 
 
 @image.command()

@@ -9,11 +9,11 @@ from warmcell.errors import InvalidInput
 from warmcell.models import KernelModel
 
 if TYPE_CHECKING:
-    from warmcell.client import Client
+    from warmcell.service.http_client import Client
 
 
 def _client(flags: dict[str, object]) -> "Client":
-    from warmcell.client import Client
+    from warmcell.service.http_client import Client
 
     settings = settings_from(flags)
     return Client(settings.url or settings.served_at(settings.port), settings.token)

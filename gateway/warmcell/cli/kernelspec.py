@@ -18,7 +18,7 @@ def kernelspec() -> None:
 @click.option("--url", help="Run its kernels on this gateway. The token comes from the `token` setting.")
 def install(image: str | None, name: str | None, url: str | None) -> None:
     """Install a kernelspec for this user. It works from a Jupyter in any environment."""
-    from warmcell.jupyter import kernelspec
+    from warmcell.protocol import kernelspec
 
     settings = settings_from({"image": image, "url": url})
     if not settings.url:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from warmcell import text
+from warmcell._util import text
+from warmcell._util.safe_write import DEFAULT_NAME, SafeWriter
 from warmcell.errors import WarmcellError
 from warmcell.execution import Error, Result
-from warmcell.outbox import DEFAULT_NAME, Outbox
 from warmcell.workspace import Sink
 
 _CHARTS = {
@@ -37,7 +37,7 @@ def note(line: str) -> None:
 class Outputs:
     def __init__(self, folder: Path | None, room: int, *, quiet: bool) -> None:
         """A folder that the user has named may be a link. The default one may not."""
-        self._outbox, self._prefix = Outbox(folder or Path(), room), "" if folder else f"{DEFAULT_NAME}/"
+        self._outbox, self._prefix = SafeWriter(folder or Path(), room), "" if folder else f"{DEFAULT_NAME}/"
         self._quiet = quiet
         self._charts = itertools.count(1)
 

@@ -12,7 +12,7 @@ from warmcell.cli.common import VM_SETTINGS, progress_display, run_async, settin
 from warmcell.cli.outputs import Outputs
 from warmcell.errors import InvalidInput
 from warmcell.execution import Execution
-from warmcell.message import decode
+from warmcell.protocol.message import decode
 from warmcell.sdk import AsyncSandbox
 from warmcell.settings import seconds
 

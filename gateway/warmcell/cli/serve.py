@@ -40,7 +40,7 @@ def _return_large_blocks() -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    from warmcell.audit import doctor
+    from warmcell.diagnostics import doctor
     from warmcell.image.prepare import prepare
     from warmcell.machine import jail
     from warmcell.server import app, listening, logs, origins

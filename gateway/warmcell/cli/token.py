@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import click
 
 from warmcell.cli.common import json_flag, print_json, print_table, setting_flags, settings_from
-from warmcell.message import timestamp
+from warmcell.protocol.message import timestamp
 from warmcell.settings import seconds
 
 if TYPE_CHECKING:
-    from warmcell.fleet.tokens import Tokens
+    from warmcell.server.tokens import Tokens
 
 
 @click.group()
@@ -67,8 +67,8 @@ def revoke(id: str, **flags: object) -> None:
 
 @contextlib.contextmanager
 def _tokens(flags: dict[str, object], action: str = "", **about: object) -> Iterator["Tokens"]:
-    from warmcell.fleet.audit import Audit
-    from warmcell.fleet.tokens import Tokens
+    from warmcell.server.audit_log import Audit
+    from warmcell.server.tokens import Tokens
 
     folder = settings_from(flags).state_folder
     with contextlib.closing(Tokens(folder)) as tokens:

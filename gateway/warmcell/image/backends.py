@@ -7,18 +7,20 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from warmcell import text, waiting
+from warmcell._util import aio, scratch, sparse, text
+from warmcell._util.units import MIB
 from warmcell.errors import HostError, InvalidInput
-from warmcell.image import initrd, programs, verdicts
-from warmcell.image.shelf import Artifact, Progress, Shelf
-from warmcell.machine import kvm, scratch, sparse
-from warmcell.machine.base import Backend, Hardware, Machine, Size, State
-from warmcell.machine.qemu import Qemu
+from warmcell.image import initrd
+from warmcell.machine import kvm
+from warmcell.machine.base import Backend, Hardware, Machine, MachineState, Size
+from warmcell.machine.firecracker import release
+from warmcell.machine.qemu.backend import Qemu
 from warmcell.machine.vsock import Vhost
 from warmcell.settings import Settings
-from warmcell_guest.wire import MIB
+from warmcell.storage import probe_cache
+from warmcell.storage.artifacts import Artifact, ArtifactStore, Progress
 
-BOOT_PATIENCE = 60.0
+BOOT_TIMEOUT = 60.0
 
 _TRY_GVISOR = (
     'Emulation is about ten times slower than this host. `backend = "gvisor"` runs at its speed, '
@@ -44,7 +46,7 @@ def check_request(settings: Settings) -> None:
     if settings.backend == "firecracker" and not _allows_firecracker(settings):
         raise InvalidInput("Firecracker needs KVM and vsock; set `accelerator` and `transport` to auto")
     if settings.backend == "gvisor":
-        from warmcell.machine.gvisor_launch import check_host
+        from warmcell.machine.gvisor.launch import check_host
 
         if (settings.accelerator, settings.transport) != ("auto", "auto"):
             raise InvalidInput("gVisor has no choice of `accelerator` or `transport`; set them to auto")
@@ -55,7 +57,7 @@ def check_request(settings: Settings) -> None:
             kvm.check()
 
 
-def foresee(settings: Settings) -> Choice | None:
+def predict(settings: Settings) -> Choice | None:
     """What `choose` will say, if that is certain with no tools to try."""
     if settings.backend == "gvisor":
         return Choice(_gvisor(Path(), ""), [])
@@ -85,7 +87,7 @@ async def choose(settings: Settings, tools: Artifact, progress: Progress, *, dow
             reasons.append(f"No KVM: {error}")
     if accelerator == "kvm" and _allows_firecracker(settings):
         try:
-            backend = _firecracker(tools, await programs.obtain(settings, tools, progress, download=download))
+            backend = _firecracker(tools, await release.obtain(settings, tools, progress, download=download))
             await _try_booting(backend, tools, progress)
             return Choice(backend, reasons)
         except HostError as error:
@@ -95,13 +97,13 @@ async def choose(settings: Settings, tools: Artifact, progress: Progress, *, dow
     return Choice(_qemu(tools, accelerator, _qemu_transport(settings)), reasons)
 
 
-def recall(tools: Artifact, facts: Mapping[str, str]) -> Backend:
+def recall(tools: Artifact, metadata: Mapping[str, str]) -> Backend:
     """The backend that a template's facts describe."""
-    if facts["backend"] == "firecracker":
-        return _firecracker(tools, Shelf(tools.home, "vmms").get(facts["program"]))
-    if facts["backend"] == "gvisor":
-        return _gvisor(tools.path, tools.facts["debian"]["runsc"])
-    return _qemu(tools, facts["accelerator"], facts["transport"])
+    if metadata["backend"] == "firecracker":
+        return _firecracker(tools, ArtifactStore(tools.home, "vmms").get(metadata["program"]))
+    if metadata["backend"] == "gvisor":
+        return _gvisor(tools.path, tools.metadata["debian"]["runsc"])
+    return _qemu(tools, metadata["accelerator"], metadata["transport"])
 
 
 def _needs_kvm(settings: Settings) -> bool:
@@ -123,17 +125,17 @@ def _qemu_transport(settings: Settings) -> str:
 
 
 def _qemu(tools: Artifact, accelerator: str, transport: str) -> Backend:
-    return Qemu(tools.path, tools.facts["debian"]["qemu-system-x86"], accelerator, transport)
+    return Qemu(tools.path, tools.metadata["debian"]["qemu-system-x86"], accelerator, transport)
 
 
 def _firecracker(tools: Artifact, program: Artifact) -> Backend:
-    from warmcell.machine.firecracker import Firecracker
+    from warmcell.machine.firecracker.backend import Firecracker
 
-    return Firecracker(tools.path, program / "firecracker", program.facts["version"])
+    return Firecracker(tools.path, program / "firecracker", program.metadata["version"])
 
 
 def _gvisor(tools: Path, version: str) -> Backend:
-    from warmcell.machine.gvisor import Gvisor
+    from warmcell.machine.gvisor.backend import Gvisor
 
     return Gvisor(tools, version)
 
@@ -151,24 +153,24 @@ async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) ->
                 stack.push_async_callback((booted := await backend.boot(hardware, folder / "initrd")).kill)
                 await _await_boot(booted)
                 state, saved = await booted.snapshot(), dataclasses.replace(hardware, memory=folder / "saved")
-                await waiting.in_thread(
-                    sparse.create, saved.memory, _TRIAL_SIZE.memory_mib * MIB, state.pages
-                )
+                await aio.in_thread(sparse.create, saved.memory, _TRIAL_SIZE.memory_mib * MIB, state.pages)
                 saved.memory.chmod(0o444)
-                stack.push_async_callback((clone := await backend.restore(saved, State(state.devices))).kill)
+                stack.push_async_callback(
+                    (clone := await backend.restore(saved, MachineState(state.devices))).kill
+                )
                 await clone.proceed()
                 await clone.snapshot()
 
-    await verdicts.once(tools.home, [tools.id, backend.compatibility], trial)
+    await probe_cache.once(tools.home, [tools.id, backend.compatibility], trial)
 
 
 async def _await_boot(machine: Machine) -> None:
-    deadline = time.monotonic() + BOOT_PATIENCE
+    deadline = time.monotonic() + BOOT_TIMEOUT
     while "warmcell has booted" not in machine.jail.log:
         if machine.jail.ended or time.monotonic() > deadline:
             console = text.one_line(machine.jail.last_words(2)) or "nothing"
             raise HostError(
-                f"a guest did not boot in {BOOT_PATIENCE:g} s on {machine.vmm} (it said {console})"
+                f"a guest did not boot in {BOOT_TIMEOUT:g} s on {machine.vmm} (it said {console})"
             )
         await asyncio.sleep(0.05)
 

@@ -1,14 +1,15 @@
 """A new template is kept only if two clones of it pass these."""
 
 from warmcell.errors import BuildError
-from warmcell.image import identity, warmup
+from warmcell.image import warmup
 from warmcell.image.recipe import Recipe
-from warmcell.machine.link import Link
+from warmcell.link import identity
+from warmcell.link.link import Link
 
 
 async def first_clone(link: Link) -> dict[str, str]:
     """Returns the state of its random generators."""
-    await identity.confer(link, session="check", env={})
+    await identity.assign(link, session="check", env={})
     count, printed = await warmup.run(link, "print(__import__('os').getcwd())", "a first cell")
     if (count, printed) != (1, "/workspace\n"):
         raise BuildError(

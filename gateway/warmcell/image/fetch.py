@@ -11,7 +11,7 @@ import urllib.parse
 from collections.abc import Sequence
 from pathlib import Path
 
-from warmcell import text, waiting
+from warmcell._util import aio, text
 from warmcell.errors import BuildError, HostError
 
 SUITE = "trixie"
@@ -74,7 +74,7 @@ async def _run(argv: Sequence[str]) -> None:
     except BaseException:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        await waiting.uninterrupted(process.wait())
+        await aio.uninterrupted(process.wait())
         raise
     if process.returncode:
         tail = "\n".join(line[:300] for line in output.decode(errors="replace").splitlines()[-15:])

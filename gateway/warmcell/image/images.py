@@ -6,12 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from warmcell import waiting
+from warmcell._util import aio, scratch
 from warmcell.errors import IntegrityError, NotFound
-from warmcell.image import initrd, recipe, rootfs, tools
+from warmcell.image import initrd, recipe, rootfs, toolchain
 from warmcell.image.recipe import Recipe
-from warmcell.image.shelf import Artifact, Facts, Progress, Shelf
-from warmcell.machine import scratch
+from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,31 +36,31 @@ def _boot_inputs(toolbox: Artifact, root: Artifact) -> object:
 
 def find_bases(home: Path, source: Recipe) -> tuple[Artifact | None, Artifact | None]:
     """The tools and the root file system: the parts that take a download to build."""
-    return tools.find(home), Shelf(home, "roots").find(rootfs.inputs(source))
+    return toolchain.find(home), ArtifactStore(home, "roots").find(rootfs.inputs(source))
 
 
 def find(home: Path, source: Recipe) -> Image | None:
     toolbox, root = find_bases(home, source)
-    if toolbox and root and (boot := Shelf(home, "images").find(_boot_inputs(toolbox, root))):
+    if toolbox and root and (boot := ArtifactStore(home, "images").find(_boot_inputs(toolbox, root))):
         return Image(toolbox, root, boot)
     return None
 
 
 async def obtain(home: Path, source: Recipe, progress: Progress, *, fresh: bool = False) -> Image:
     """The recipe's image, with whichever parts are missing built. `fresh` fetches every package again."""
-    toolbox = await tools.obtain(home, progress, fresh=fresh)
+    toolbox = await toolchain.obtain(home, progress, fresh=fresh)
 
-    async def build_root(staging: Path) -> Facts:
+    async def build_root(staging: Path) -> Metadata:
         return await rootfs.build(source, toolbox, staging, progress)
 
-    root = await Shelf(home, "roots").obtain(rootfs.inputs(source), build_root, progress, fresh=fresh)
+    root = await ArtifactStore(home, "roots").obtain(rootfs.inputs(source), build_root, progress, fresh=fresh)
 
-    async def build_boot(staging: Path) -> Facts:
-        archive = await waiting.in_thread(initrd.build, toolbox, initrd.guest_sources(), initrd.DRIVERS)
+    async def build_boot(staging: Path) -> Metadata:
+        archive = await aio.in_thread(initrd.build, toolbox, initrd.guest_sources(), initrd.DRIVERS)
         (staging / "initrd").write_bytes(archive)
         return {"tools": toolbox.id, "root": root.id}
 
-    boot = await Shelf(home, "images").obtain(_boot_inputs(toolbox, root), build_boot, progress)
+    boot = await ArtifactStore(home, "images").obtain(_boot_inputs(toolbox, root), build_boot, progress)
     return Image(toolbox, root, boot)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import warmcell_guest
-from warmcell.image.shelf import Artifact
+from warmcell.storage.artifacts import Artifact
 
 DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "overlay", "vmw_vsock_virtio_transport")
 
@@ -20,7 +20,10 @@ DRIVERS = ("virtio_mmio", "virtio_blk", "erofs", "overlay", "vmw_vsock_virtio_tr
 def guest_sources() -> dict[str, bytes]:
     """The agent's files, read once: an upgrade on disk must not give a running host another agent."""
     package = Path(warmcell_guest.__file__).parent
-    sources = {f"warmcell_guest/{path.name}": path.read_bytes() for path in sorted(package.glob("*.py"))}
+    sources = {
+        path.relative_to(package.parent).as_posix(): path.read_bytes()
+        for path in sorted(package.rglob("*.py"))
+    }
     return {"init": (package / "init").read_bytes(), **sources}
 
 
@@ -34,7 +37,9 @@ def build(tools: Artifact, files: dict[str, bytes], drivers: Iterable[str] = ())
 
 def _cpio(files: dict[str, bytes]) -> bytes:
     """An archive in the "newc" format, with the mount points that an initrd needs."""
-    folders = {"dev", "sys", "root", *(name.rpartition("/")[0] for name in files)} - {""}
+    folders = {"dev", "sys", "root", *(str(folder) for name in files for folder in Path(name).parents)} - {
+        "."
+    }
     entries = [(name, stat.S_IFDIR | 0o755, b"") for name in sorted(folders)]
     entries += [(name, stat.S_IFREG | 0o755, data) for name, data in files.items()]
     archive = bytearray()

@@ -4,17 +4,18 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+from warmcell._util import sparse
 from warmcell.errors import IntegrityError
-from warmcell.image import images, pins, warmup
+from warmcell.image import images, warmup
 from warmcell.image.images import Image
-from warmcell.image.shelf import Artifact, Shelf, digest
-from warmcell.machine import sparse
+from warmcell.storage import pins
+from warmcell.storage.artifacts import Artifact, ArtifactStore, digest
 
 _KINDS = ("templates", "images", "roots", "tools", "vmms")
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class ImageEntry:
     name: str
     image: Image | None
     templates: list[Artifact]
@@ -30,9 +31,9 @@ class Entry:
         )
 
 
-def entries(home: Path) -> list[Entry]:
+def entries(home: Path) -> list[ImageEntry]:
     templates = []
-    for path in Shelf(home, "templates").paths():
+    for path in ArtifactStore(home, "templates").paths():
         with contextlib.suppress(IntegrityError):  # nothing can use it, so it is needed by nothing
             templates.append(Artifact(path))
     found = []
@@ -41,7 +42,9 @@ def entries(home: Path) -> list[Entry]:
         image = images.find(home, recipe)
         wanted = (image and image.id, digest(warmup.inputs(recipe)))
         found.append(
-            Entry(name, image, [t for t in templates if (t.facts["image"], t.facts["warm_up"]) == wanted])
+            ImageEntry(
+                name, image, [t for t in templates if (t.metadata["image"], t.metadata["warm_up"]) == wanted]
+            )
         )
     return found
 
@@ -54,12 +57,14 @@ def prune(home: Path, without: str | None = None) -> int:
             # An image whose agent is out of date is rebuilt from these without a download.
             bases = images.find_bases(home, images.recipe_named(home, entry.name))
             needed |= {artifact.path for artifact in (*bases, *entry.artifacts) if artifact}
-            needed |= {home / "vmms" / t.facts["program"] for t in entry.templates if "program" in t.facts}
+            needed |= {
+                home / "vmms" / t.metadata["program"] for t in entry.templates if "program" in t.metadata
+            }
     freed = 0
-    for shelf in (Shelf(home, kind) for kind in _KINDS):
-        for path in set(shelf.paths()) - needed:
+    for store in (ArtifactStore(home, kind) for kind in _KINDS):
+        for path in set(store.paths()) - needed:
             size = sparse.stored_bytes(path)
-            freed += size if shelf.discard(path) else 0
+            freed += size if store.discard(path) else 0
     return freed
 
 

@@ -5,11 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
-from warmcell import waiting
-from warmcell.image import fetch, tools
+from warmcell._util import aio
+from warmcell.image import fetch, toolchain
 from warmcell.image.recipe import Recipe, check_files, files_of
-from warmcell.image.shelf import Artifact, Facts, Progress
 from warmcell.machine import jail
+from warmcell.storage.artifacts import Artifact, Metadata, Progress
 
 _DEBIAN = (
     "?essential",
@@ -76,7 +76,7 @@ def inputs(recipe: Recipe) -> object:
     ]
 
 
-async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Progress) -> Facts:
+async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Progress) -> Metadata:
     tree, wheels, requirements = staging / "tree", staging / "wheels", staging / "requirements.txt"
 
     progress("Fetching Python packages")
@@ -92,16 +92,16 @@ async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Prog
 
     progress("Installing packages")
     wheels.rename(tree / "wheels")
-    await waiting.in_thread(_stage_files, recipe, tree / "files")
+    await aio.in_thread(_stage_files, recipe, tree / "files")
     await jail.run(
         ["/usr/bin/bash", "-c", _INSTALL], jail.Confinement(tree, env=_ENVIRONMENT, installer=True)
     )
 
     progress("Packing the root file system")
     (packed := staging / "rootfs").touch()
-    await tools.run(toolbox, [*_PACK, "/rootfs", "/tree"], writable={"/rootfs": packed, "/tree": tree})
+    await toolchain.run(toolbox, [*_PACK, "/rootfs", "/tree"], writable={"/rootfs": packed, "/tree": tree})
     os.chown(packed, os.geteuid(), os.getegid())
-    await waiting.in_thread(shutil.rmtree, tree)
+    await aio.in_thread(shutil.rmtree, tree)
     return {"debian": debian, "python": python}
 
 

@@ -10,17 +10,16 @@ from typing import Any
 
 import msgspec
 
-from warmcell import waiting
+from warmcell._util import aio, scratch, sparse
+from warmcell._util.units import MIB
 from warmcell.errors import BuildError, GuestError, IntegrityError, LinkError, Unavailable
-from warmcell.image import backends, checks, tools, warmup
+from warmcell.image import backends, checks, toolchain, warmup
 from warmcell.image.backends import Choice
 from warmcell.image.images import Image
 from warmcell.image.recipe import Recipe
-from warmcell.image.shelf import Artifact, Facts, Progress, Shelf, digest
-from warmcell.machine import scratch, sparse
-from warmcell.machine.base import Backend, Hardware, Machine, Size, State
-from warmcell.machine.link import Link
-from warmcell_guest.wire import MIB
+from warmcell.link.link import Link
+from warmcell.machine.base import Backend, Hardware, Machine, MachineState, Size
+from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress, digest
 
 _MAKE_DISK = [
     *("/usr/sbin/mke2fs", "-q", "-F", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-J", "size=4"),
@@ -49,13 +48,15 @@ class Template:
     def paths(self) -> list[Path]:
         """Of all that it needs from the shelves."""
         program = (
-            [self.home / "vmms" / self.artifact.facts["program"]] if "program" in self.artifact.facts else []
+            [self.home / "vmms" / self.artifact.metadata["program"]]
+            if "program" in self.artifact.metadata
+            else []
         )
         return [*(artifact.path for artifact in (self.artifact, *self.image.artifacts)), *program]
 
     @property
     def kernel_info(self) -> Mapping[str, Any]:
-        info: dict[str, Any] = self.artifact.facts["kernel_info"]
+        info: dict[str, Any] = self.artifact.metadata["kernel_info"]
         return info
 
     def make_disk(self, path: Path) -> None:
@@ -68,26 +69,30 @@ class Template:
         await self.artifact.verify()
         await self.image.root.verify()
 
-    async def restore(self, disks: tuple[Path, Path], state: State | None = None) -> Machine:
+    async def restore(self, disks: tuple[Path, Path], state: MachineState | None = None) -> Machine:
         """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped."""
         await self.verify()
         hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
-        return await self.backend.restore(hardware, state or State((self.artifact / "devices").read_bytes()))
+        return await self.backend.restore(
+            hardware, state or MachineState((self.artifact / "devices").read_bytes())
+        )
 
 
 def recall(home: Path, name: str, id: str) -> Template:
     """A template that was built earlier, with the very image and VMM that it was built with."""
-    artifact = Shelf(home, "templates").get(id)
-    initrd = Shelf(home, "images").get(artifact.facts["image"])
+    artifact = ArtifactStore(home, "templates").get(id)
+    initrd = ArtifactStore(home, "images").get(artifact.metadata["image"])
     image = Image(
-        Shelf(home, "tools").get(initrd.facts["tools"]),
-        Shelf(home, "roots").get(initrd.facts["root"]),
+        ArtifactStore(home, "tools").get(initrd.metadata["tools"]),
+        ArtifactStore(home, "roots").get(initrd.metadata["root"]),
         initrd,
     )
-    backend = backends.recall(image.tools, artifact.facts)
-    if differences := [key for key, ours in backend.compatibility.items() if artifact.facts.get(key) != ours]:
+    backend = backends.recall(image.tools, artifact.metadata)
+    if differences := [
+        key for key, ours in backend.compatibility.items() if artifact.metadata.get(key) != ours
+    ]:
         raise IntegrityError(f"template {id} was made for another {' and '.join(differences)}")
-    return Template(name, image, backend, msgspec.convert(artifact.facts, Size), artifact)
+    return Template(name, image, backend, msgspec.convert(artifact.metadata, Size), artifact)
 
 
 def inputs(recipe: Recipe, image: Image, backend: Backend, size: Size) -> object:
@@ -99,7 +104,7 @@ def inputs(recipe: Recipe, image: Image, backend: Backend, size: Size) -> object
 async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progress: Progress) -> Template:
     home, backend = image.boot.home, choice.backend
 
-    async def build(staging: Path) -> Facts:
+    async def build(staging: Path) -> Metadata:
         for reason in choice.reasons:
             progress(f"{reason}. Going on with {backend.name} and {backend.accelerator}")
         if choice.advice:
@@ -114,15 +119,17 @@ async def obtain(recipe: Recipe, image: Image, choice: Choice, size: Size, progr
             generators = await checks.first_clone(link)
         async with clone(image, backend, size, staging) as link:
             await checks.second_clone(link, recipe, generators)
-        facts = {"image": image.id, "warm_up": digest(warmup.inputs(recipe)), "kernel_info": kernel_info}
+        metadata = {"image": image.id, "warm_up": digest(warmup.inputs(recipe)), "kernel_info": kernel_info}
         return {
-            **facts,
+            **metadata,
             "hooks": list(recipe.hooks.in_clones),
             **backend.compatibility,
             **dataclasses.asdict(size),
         }
 
-    artifact = await Shelf(home, "templates").obtain(inputs(recipe, image, backend, size), build, progress)
+    artifact = await ArtifactStore(home, "templates").obtain(
+        inputs(recipe, image, backend, size), build, progress
+    )
     template = Template(recipe.name, image, backend, size, artifact)
     await template.verify()
     return template
@@ -141,7 +148,7 @@ async def _snapshot(
         await link.quiesce()
         state = await machine.snapshot()
         (staging / "devices").write_bytes(state.devices)
-        await waiting.in_thread(
+        await aio.in_thread(
             sparse.create, staging / "memory", memory_bytes, sparse.nonzero_pages(state.pages)
         )
     (staging / "memory").chmod(0o444)
@@ -152,7 +159,7 @@ async def _snapshot(
 @contextlib.asynccontextmanager
 async def boot(image: Image, backend: Backend, hardware: Hardware) -> AsyncIterator[tuple[Machine, Link]]:
     """A guest on blank `hardware`, whose kernel process is still starting."""
-    await tools.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
+    await toolchain.run(image.tools, [*_MAKE_DISK, "/disk"], writable={"/disk": hardware.disks[0]})
     machine = await backend.boot(hardware, image.boot / "initrd")
     async with _linked(machine) as link:
         yield machine, link
@@ -165,7 +172,7 @@ async def clone(image: Image, backend: Backend, size: Size, folder: Path) -> Asy
         hardware = Hardware(size, folder / "memory", image.root / "rootfs", (work / "1", work / "2"))
         for disk in hardware.disks:
             sparse.copy(folder / "disk", disk)
-        machine = await backend.restore(hardware, State((folder / "devices").read_bytes()))
+        machine = await backend.restore(hardware, MachineState((folder / "devices").read_bytes()))
         async with _linked(machine, stopped=True) as link:
             yield link
 
@@ -185,11 +192,11 @@ async def _linked(machine: Machine, *, stopped: bool = False) -> AsyncIterator[L
     try:
         if stopped:
             await machine.proceed()
-        await link.dial(await machine.open_link(warmup.PATIENCE), warmup.PATIENCE)
+        await link.dial(await machine.open_link(warmup.TIMEOUT), warmup.TIMEOUT)
         yield link
     except (GuestError, LinkError, TimeoutError, Unavailable) as error:
         await machine.kill()
-        cause = str(error) or f"a step took over {warmup.PATIENCE} s"
+        cause = str(error) or f"a step took over {warmup.TIMEOUT} s"
         raise BuildError(f"the guest failed: {cause}\n{machine.jail.last_words(25)}") from error
     finally:
         watcher.cancel()

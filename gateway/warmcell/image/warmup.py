@@ -4,25 +4,26 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from warmcell import text
+from warmcell._util import text
+from warmcell._util.units import MIB
 from warmcell.errors import BuildError
-from warmcell.image import identity
 from warmcell.image.recipe import Recipe
-from warmcell.image.shelf import Progress
-from warmcell.machine.link import Link
-from warmcell.message import Message, decode
-from warmcell_guest import media
-from warmcell_guest.wire import MIB, Lane
+from warmcell.link import identity
+from warmcell.link.link import Link
+from warmcell.protocol.message import Message, decode
+from warmcell.storage.artifacts import Progress
+from warmcell_guest.shared import extensions
+from warmcell_guest.shared.wire import Lane
 
 T = TypeVar("T")
 
-PATIENCE = 900  # seconds for one cell, which under emulation may import a great deal
+TIMEOUT = 900  # seconds for one cell, which under emulation may import a great deal
 
 _EXERCISES = ("import os; print('warm'); os.system('true')", "[1, {'a': 2.5}]")
 _COMPLETIONS = ("os.pa", "zi")  # IPython completes an attribute itself, and a name with Jedi
 _TRACEBACK = "def fail(): return 1 / 0\nfail()"
 _TRACELESS = "display(__import__('os.path').sep, 1 + 1); print('warm')"
-_FORGET = "__import__('warmcell_guest.kernel').kernel.forget_warm_up({!r})"
+_FORGET = "__import__('warmcell_guest.python.app').python.app.forget_warm_up({!r})"
 
 
 def inputs(recipe: Recipe) -> object:
@@ -40,7 +41,7 @@ def inputs(recipe: Recipe) -> object:
 
 async def greet(link: Link) -> dict[str, Any]:
     """Wait for ipykernel to start, and return what it says of itself."""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         await link.receive(Lane.IOPUB)  # it says that it is starting
     info, _ = await _request(link, "kernel_info_request", {})
     # A front end that sees the debugger polls it, and that would keep waking the kernel.
@@ -60,18 +61,18 @@ async def warm(link: Link, recipe: Recipe, progress: Progress) -> None:
     await _request(link, "execute_request", _cell(_TRACEBACK))
     for code in _COMPLETIONS:
         await _request(link, "complete_request", {"code": code, "cursor_pos": len(code)})
-    await identity.rehearse(link)
+    await identity.dry_run(link)
     await run(link, _TRACELESS, "the warm-up")
     await run(link, _FORGET.format(recipe.hooks.in_clones), "clearing the warm-up", silent=True)
     for call in ("cpu_seconds", "flush", "settle"):
         await link.call(call)
-    await limber(link)  # what it writes to, every clone would, and would have to copy
+    await exercise(link)  # what it writes to, every clone would, and would have to copy
     await link.call("flush")
 
 
-async def limber(link: Link) -> None:
+async def exercise(link: Link) -> None:
     """Go through a start and a first cell, leaving no trace. Code is slow when a machine first runs it."""
-    await identity.rehearse(link)
+    await identity.dry_run(link)
     await _request(link, "execute_request", {**_cell(_TRACELESS), "store_history": False})
     await link.call("changed_files")
 
@@ -88,7 +89,7 @@ async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tupl
 async def inspect(link: Link, call: str, shape: type[T]) -> T:
     """Call a function of the guest's `inspection`."""
     _, printed = await run(
-        link, f"__import__('warmcell_guest.inspection').inspection.{call}", "an inspection"
+        link, f"__import__('warmcell_guest.python.inspection').python.inspection.{call}", "an inspection"
     )
     return decode(printed.encode(), shape, "what an inspection found")
 
@@ -98,10 +99,12 @@ def _cell(code: str) -> dict[str, object]:
 
 
 async def _request(link: Link, kind: str, content: Mapping[str, object]) -> tuple[dict[str, Any], str]:
-    request = Message.new(Lane.SHELL, kind, content, session="warm-up", metadata={media.WANTS_DATA: True})
+    request = Message.new(
+        Lane.SHELL, kind, content, session="warm-up", metadata={extensions.WANTS_DATA: True}
+    )
     link.send(Lane.SHELL, request.to_parts())
     printed = ""
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT):
         while True:
             output = Message.from_parts(Lane.IOPUB, await link.receive(Lane.IOPUB))
             if output.parent_id != request.id:

@@ -5,7 +5,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from warmcell.message import decode
+from warmcell.protocol.message import decode
 
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _SETS_AN_ADDRESS = re.compile("source|geojson|style|symbol|icon|images|map", re.IGNORECASE)

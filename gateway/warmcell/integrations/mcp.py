@@ -17,11 +17,11 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from warmcell.client import Client
 from warmcell.errors import Unauthorized, WarmcellError
 from warmcell.integrations.toolbox import Toolbox
 from warmcell.integrations.tools import base64_images
 from warmcell.models import KernelModel
+from warmcell.service.http_client import Client
 from warmcell.settings import Settings
 
 MakeToolbox = Callable[[str | None], Toolbox]  # from a caller's token

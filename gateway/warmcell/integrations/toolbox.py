@@ -10,9 +10,9 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from warmcell import rendering
 from warmcell.errors import InvalidInput, NotFound, WarmcellError
 from warmcell.execution import Execution
+from warmcell.protocol import rendering
 from warmcell.sdk import AsyncSandbox
 from warmcell.settings import suggestion
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from warmcell.integrations.toolbox import Reply, Toolbox
 from warmcell.sdk import AsyncSandbox, Sandbox
-from warmcell.sdk.hops import Facade, blocking
+from warmcell.sdk.decorators import Facade, blocking
 
 Json = dict[str, Any]
 

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from warmcell import text, workspace
+from warmcell import workspace
+from warmcell._util import text
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
 from warmcell.integrations import figures
 from warmcell.sdk import AsyncSandbox, Sandbox

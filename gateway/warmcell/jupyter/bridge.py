@@ -16,17 +16,17 @@ from typing import cast
 import zmq
 import zmq.asyncio
 
-from warmcell import text, waiting
+from warmcell._util import aio, text
 from warmcell.errors import HostError, InvalidInput
-from warmcell.jupyter.sharing import Sharing
-from warmcell.kernel.voice import Voice
-from warmcell.message import Message, split
-from warmcell_guest.wire import Lane, Parts
+from warmcell.jupyter.share.relay import Sharing
+from warmcell.protocol.factory import MessageFactory
+from warmcell.protocol.message import Message, split
+from warmcell_guest.shared.wire import Lane, Parts
 
 log = logging.getLogger(__name__)
 
 CHANNELS = ("shell", "control", "stdin", "iopub", "hb")
-PATIENCE = 10.0  # seconds that a subscriber may hold up output before it starts to miss some
+TIMEOUT = 10.0  # seconds that a subscriber may hold up output before it starts to miss some
 
 _QUEUE = 16  # messages that ZMQ may hold for each subscriber
 _REMEMBERED_SIGNATURES = 4096
@@ -66,11 +66,11 @@ class Bridge:
         except BaseException:
             self._context.destroy(linger=0)
             raise
-        self._sender = waiting.spawn(self._send_all())
+        self._sender = aio.spawn(self._send_all())
         self._listeners = [
-            *(waiting.spawn(self._receive_all(lane)) for lane in (Lane.SHELL, Lane.CONTROL, Lane.STDIN)),
-            waiting.spawn(self._welcome_subscribers()),
-            waiting.spawn(self._echo_heartbeats()),
+            *(aio.spawn(self._receive_all(lane)) for lane in (Lane.SHELL, Lane.CONTROL, Lane.STDIN)),
+            aio.spawn(self._welcome_subscribers()),
+            aio.spawn(self._echo_heartbeats()),
         ]
 
     async def close(self) -> None:
@@ -81,7 +81,7 @@ class Bridge:
         await asyncio.wait(tasks)
         for socket in self._sockets.values():
             socket.close(linger=100)
-        await waiting.in_thread(self._context.term)
+        await aio.in_thread(self._context.term)
 
     def _socket(self, channel: str) -> zmq.asyncio.Socket:
         socket = self._context.socket(zmq.XPUB if channel == "iopub" else zmq.ROUTER)
@@ -136,7 +136,7 @@ class Bridge:
 
     async def _publish(self, parts: Parts) -> None:
         """Wait for the slowest subscriber. XPUB has no event for when it has room, so this polls."""
-        socket, delay, deadline = self._sockets["iopub"], 0.0005, time.monotonic() + PATIENCE
+        socket, delay, deadline = self._sockets["iopub"], 0.0005, time.monotonic() + TIMEOUT
         while time.monotonic() < deadline:
             try:
                 await socket.send_multipart(parts, zmq.DONTWAIT)
@@ -154,7 +154,9 @@ class Bridge:
             event = await self._sockets["iopub"].recv()
             if event.startswith(b"\x01"):
                 content = {"subscription": event[1:].decode(errors="replace")}
-                welcome = dataclasses.replace(Voice({}).publish("iopub_welcome", content), route=[event[1:]])
+                welcome = dataclasses.replace(
+                    MessageFactory({}).publish("iopub_welcome", content), route=[event[1:]]
+                )
                 await self._publish(welcome.to_parts(self._sign(welcome.signed_parts)))
 
     async def _echo_heartbeats(self) -> None:

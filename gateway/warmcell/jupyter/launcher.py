@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from warmcell import waiting
+from warmcell._util import aio
 from warmcell.errors import InvalidInput, WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
-from warmcell.jupyter.served import Served
-from warmcell.message import decode
+from warmcell.jupyter.bridged import BridgedKernel
+from warmcell.protocol.message import decode
 from warmcell.settings import Settings
 
 
@@ -43,18 +43,18 @@ def read_endpoints(path: Path) -> Endpoints:
 async def serve(settings: Settings, endpoints: Endpoints) -> int:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
-    served: Served | None = None
+    bridged: BridgedKernel | None = None
 
     async def interrupt() -> None:
-        if served:
+        if bridged:
             with contextlib.suppress(WarmcellError):
-                await served.upstream.signal(signal.SIGINT)
+                await bridged.upstream.signal(signal.SIGINT)
 
     async def follow_parent() -> None:
         parent = int(os.environ.get("JPY_PARENT_PID") or os.getppid())
         with contextlib.suppress(ProcessLookupError):
             if sys.platform == "linux":
-                await waiting.readable(os.pidfd_open(parent))
+                await aio.readable(os.pidfd_open(parent))
             else:
                 while True:
                     os.kill(parent, 0)
@@ -62,14 +62,14 @@ async def serve(settings: Settings, endpoints: Endpoints) -> int:
         task.cancel()
 
     if sys.platform != "win32":  # there, use the provisioner: Jupyter has no signals to send
-        loop.add_signal_handler(signal.SIGINT, lambda: waiting.spawn(interrupt()))
+        loop.add_signal_handler(signal.SIGINT, lambda: aio.spawn(interrupt()))
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
-        waiting.spawn(follow_parent())
-    served = await Served.start(settings, endpoints, Path.cwd())
+        aio.spawn(follow_parent())
+    bridged = await BridgedKernel.start(settings, endpoints, Path.cwd())
     try:
-        return await served.wait()
+        return await bridged.wait()
     finally:
-        await served.close()
+        await bridged.close()
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ from jupyter_client.localinterfaces import localhost
 from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
-from warmcell import background, process
+from warmcell._util import portal, this_process
 from warmcell.errors import WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
-from warmcell.jupyter.served import Served
+from warmcell.jupyter.bridged import BridgedKernel
 from warmcell.settings import Settings
 
 
@@ -27,7 +27,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
         self, *, kernel_id: str, kernel_spec: Any, parent: KernelManager, **settings: object
     ) -> None:
         super().__init__(kernel_id=kernel_id, kernel_spec=kernel_spec, parent=parent)
-        self.served: Served | None = None
+        self.bridged: BridgedKernel | None = None
         self._manager = parent
         self._settings = settings
         self._folder = Path()
@@ -44,9 +44,9 @@ class WarmcellProvisioner(KernelProvisionerBase):
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         try:
-            await background.call(self._launch())
-            assert self.served is not None
-            self.connection_info = self._announce(self.served.bridge.endpoints)
+            await portal.call(self._launch())
+            assert self.bridged is not None
+            self.connection_info = self._announce(self.bridged.bridge.endpoints)
         except BaseException:
             await self.cleanup()  # the manager does not, after a launch that failed
             raise
@@ -54,22 +54,22 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return self.connection_info
 
     async def poll(self) -> int | None:
-        return self.served.upstream.exit_code if self.served else 0
+        return self.bridged.upstream.exit_code if self.bridged else 0
 
     async def wait(self) -> int | None:
-        code = await background.call(self.served.wait()) if self.served else 0
+        code = await portal.call(self.bridged.wait()) if self.bridged else 0
         self._launched = False
         return code
 
     async def send_signal(self, signum: int) -> None:
         # A manager interrupts before every shutdown, which is no reason to wake a kernel.
-        if self.served and not (signum == signal.SIGINT and self._manager.shutting_down):
+        if self.bridged and not (signum == signal.SIGINT and self._manager.shutting_down):
             with contextlib.suppress(WarmcellError):
-                await background.call(self.served.upstream.signal(signum))
+                await portal.call(self.bridged.upstream.signal(signum))
 
     async def shutdown_requested(self, restart: bool = False) -> None:
-        if self.served:
-            await background.call(self.served.halt(restarting=restart))
+        if self.bridged:
+            await portal.call(self.bridged.halt(restarting=restart))
 
     async def kill(self, restart: bool = False) -> None:
         # `restart` is not to be trusted here, so the files stay until `cleanup`.
@@ -80,29 +80,31 @@ class WarmcellProvisioner(KernelProvisionerBase):
 
     async def cleanup(self, restart: bool = False) -> None:
         self._launched = False
-        await (self.kill() if restart else background.call(self._close()))
+        await (self.kill() if restart else portal.call(self._close()))
 
     async def _launch(self) -> None:
         """A manager unlinks IPC sockets even for a restart. Binding again would drop the clients that
         are connected, so each socket has a second name to be linked back from.
         """
-        if self.served:
-            for path in self.served.bridge.endpoints.paths:
+        if self.bridged:
+            for path in self.bridged.bridge.endpoints.paths:
                 with contextlib.suppress(FileExistsError):
                     path.hardlink_to(f"{path}.kept")
-            await self.served.upstream.restart()
+            await self.bridged.upstream.restart()
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
-            self.served = await Served.start(settings, self._endpoints(), self._folder, self.kernel_id)
-            for path in self.served.bridge.endpoints.paths:
+            self.bridged = await BridgedKernel.start(
+                settings, self._endpoints(), self._folder, self.kernel_id
+            )
+            for path in self.bridged.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
                 Path(f"{path}.kept").hardlink_to(path)
 
     async def _close(self) -> None:
-        if served := self.served:
-            self.served = None
-            await served.close()
-            for path in served.bridge.endpoints.paths:
+        if bridged := self.bridged:
+            self.bridged = None
+            await bridged.close()
+            for path in bridged.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
 
     def _endpoints(self) -> Endpoints:
@@ -125,10 +127,10 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return manager.get_connection_info()
 
 
-@process.cache
+@this_process.cache
 def _socket_folder() -> Path:
     """Private, and with a short path: a socket's may have only 107 bytes."""
-    from warmcell.machine import scratch
+    from warmcell._util import scratch
 
     folder = Path(
         tempfile.mkdtemp(prefix="warmcell-", dir=None if len(tempfile.gettempdir()) < 60 else "/tmp")

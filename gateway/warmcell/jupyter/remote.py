@@ -12,19 +12,20 @@ from typing import Self
 import websockets
 from websockets.asyncio.client import ClientConnection, connect
 
-from warmcell import framing, survivor, waiting
-from warmcell.client import Client, encode
+from warmcell._util import aio, cleanup
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound, Unauthorized, Unavailable, WarmcellError
-from warmcell.jupyter import kernelspec, undertaker
 from warmcell.jupyter.upstream import Upstream
-from warmcell.kernel.activity import Status
-from warmcell.kernel.voice import Voice
-from warmcell.message import Message
-from warmcell.models import KernelModel, NewKernel, Refresh, Wishes
+from warmcell.models import KernelModel, NewKernel, PolicyOptions, Refresh
+from warmcell.protocol import framing, kernelspec
+from warmcell.protocol.activity import Status
+from warmcell.protocol.factory import MessageFactory
+from warmcell.protocol.message import Message
+from warmcell.service import cleanup_remote
+from warmcell.service.http_client import Client, encode
 from warmcell.settings import Settings
 from warmcell.workspace import Change, Sink
-from warmcell_guest import wire
-from warmcell_guest.wire import Lane, Parts
+from warmcell_guest.shared import wire
+from warmcell_guest.shared.wire import Lane, Parts
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ _MAX_ROUTES = 20_000
 class Remote(Upstream):
     def __init__(self, settings: Settings, client: Client, model: KernelModel, session: str) -> None:
         self.id = model.id
-        self.changes = waiting.Changes()
+        self.changes = aio.Notifier()
         self.disk_mib = model.warmcell.size["disk_mib"]
         self._token = settings.token
         self._client = client
@@ -45,11 +46,11 @@ class Remote(Upstream):
         self._socket: ClientConnection | None = None
         self._inbox: deque[Message] = deque()
         self._routes: dict[str, Parts] = {}  # a WebSocket has none, so ZMQ's wait here for the replies
-        self._voice = Voice({})
-        self._undertaker = survivor.start(undertaker.__file__)
+        self._messages = MessageFactory({})
+        self._undertaker = cleanup.start(cleanup_remote.__file__)
         assert self._undertaker.stdin is not None
         self._undertaker.stdin.write(f"{client.url}/api/kernels/{self.id} {self._token}".encode())
-        self._reader = waiting.spawn(self._stay_connected())
+        self._reader = aio.spawn(self._stay_connected())
 
     @classmethod
     async def start(cls, settings: Settings, *, share: bool) -> Self:
@@ -58,7 +59,11 @@ class Remote(Upstream):
         wanted = NewKernel(
             name=kernelspec.name_for(settings.image) if "image" in settings.given else None,
             share_with=session if share else None,
-            **{name: getattr(settings, name) for name in Wishes.__struct_fields__ if name in settings.given},
+            **{
+                name: getattr(settings, name)
+                for name in PolicyOptions.__struct_fields__
+                if name in settings.given
+            },
         )
         try:
             remote = cls(settings, client, await client.post(KernelModel, body=wanted), session)
@@ -76,11 +81,13 @@ class Remote(Upstream):
 
     async def send(self, message: Message) -> None:
         if message.type == "shutdown_request":  # the gateway would answer it with a restart
-            self._say(*self._voice.acknowledge_shutdown(message, message.read(dict).get("restart") is True))
+            self._say(
+                *self._messages.acknowledge_shutdown(message, message.read(dict).get("restart") is True)
+            )
             await self.halt(restarting=False)
         elif not wire.fits(message.lane, message.to_parts()):
             self._say(
-                *self._voice.refuse(message, LimitExceeded("the message is too large; send less at once"))
+                *self._messages.refuse(message, LimitExceeded("the message is too large; send less at once"))
             )
         else:
             if message.type.endswith("_request"):
@@ -92,7 +99,9 @@ class Remote(Upstream):
                 if self._socket:
                     await self._socket.send(framing.encode_v1(message))
             except websockets.ConnectionClosed:  # to send it again could run it twice
-                self._say(*self._voice.refuse(message, Unavailable("the connection to the gateway dropped")))
+                self._say(
+                    *self._messages.refuse(message, Unavailable("the connection to the gateway dropped"))
+                )
 
     async def receive(self) -> Message | None:
         await self.changes.until(lambda: self._inbox or self._stopped)

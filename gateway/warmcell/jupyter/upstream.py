@@ -2,14 +2,14 @@
 
 import abc
 
-from warmcell import waiting
-from warmcell.message import Message
+from warmcell._util import aio
 from warmcell.models import Refresh
+from warmcell.protocol.message import Message
 from warmcell.workspace import Change, Sink
 
 
 class Upstream(abc.ABC):
-    changes: waiting.Changes  # notified when `exit_code` may have changed
+    changes: aio.Notifier  # notified when `exit_code` may have changed
     disk_mib: int
 
     @property

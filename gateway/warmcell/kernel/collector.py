@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from warmcell import text
+from warmcell._util import text
+from warmcell._util.units import MIB
 from warmcell.execution import Error, Event, Execution, Result
-from warmcell.kernel.activity import Status
-from warmcell.kernel.voice import RequestDropped
-from warmcell.message import Message
-from warmcell_guest.wire import MIB
+from warmcell.protocol.activity import Status
+from warmcell.protocol.factory import RequestDropped
+from warmcell.protocol.message import Message
 
 MAX_STREAM = 4 * MIB  # characters kept of stdout, and of stderr
 MAX_RESULTS = 32 * MIB

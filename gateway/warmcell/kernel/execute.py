@@ -11,23 +11,23 @@ import errno
 
 import msgspec
 
-from warmcell import waiting
+from warmcell._util import aio
 from warmcell.errors import GuestError, InvalidInput, KernelDead, Unavailable, WarmcellError
 from warmcell.execution import Error, Execution, Listener
-from warmcell.kernel import files, mail
+from warmcell.kernel import dispatch, files
 from warmcell.kernel.collector import Collector
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
-from warmcell.message import Message
+from warmcell.protocol.message import Message
 from warmcell.workspace import all_changes
-from warmcell_guest import media
-from warmcell_guest.wire import Lane
+from warmcell_guest.shared import extensions
+from warmcell_guest.shared.wire import Lane
 
 INTERRUPTS = 10  # a second apart, before a cell that will not stop is given up on
 STOP_TIMEOUT = 15.0  # seconds past its timeout that a call waits for its cell to be stopped
 
 _LISTING_TIMEOUT = 2.0  # and after that, for the names of the cell's files
-_REPLY_PATIENCE = 3.0  # after `idle`
+_REPLY_TIMEOUT = 3.0  # after `idle`
 _INTERRUPTS_BEFORE_BLAMING_CLIENTS = 2
 
 
@@ -55,17 +55,17 @@ async def execute(
 class _Call:
     def __init__(self, kernel: Kernel, cell: dict[str, object], listener: Listener | None) -> None:
         self._kernel = kernel
-        self._life = kernel.life
+        self._process = kernel.process
         self._listener = listener
         self._collector = Collector()
-        self._changes = waiting.Changes()
+        self._changes = aio.Notifier()
         self._request: Message | None = None  # once it has been sent
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: Exception | None = None  # the listener's
         self._unread: str | None = None  # why the listener was given up on
         self._must_stop = self._is_over = False
         self._outcome = "will be interrupted as soon as the kernel can be reached"
-        self._work = waiting.spawn(self._run(cell), logged=False)
+        self._work = aio.spawn(self._run(cell), logged=False)
         self._work.add_done_callback(lambda _: self._changes.notify())
 
     async def result(self, timeout: float | None) -> Execution:
@@ -108,7 +108,7 @@ class _Call:
     def _timed_out(self, timeout: float | None, how: str) -> Execution:
         execution = self._so_far()
         message = f"the `timeout` of {timeout:g} s ran out {how}"
-        if waiting_for := self._kernel.life.waiting_for:
+        if waiting_for := self._kernel.process.waiting_for:
             message += f"; the kernel is waiting for {waiting_for}"
         traceback = execution.error.traceback if execution.error else []
         execution.status, execution.error = "timeout", Error("TimeoutError", message, traceback)
@@ -121,8 +121,8 @@ class _Call:
         async with kernel.turn:
             await self._wait_until_free()
             await self._changed_files()  # what came before is not this cell's
-            self._client = kernel.clients.add()
-            self._client.on_stall = self._give_up_on_listener
+            self._subscriber = kernel.subscribers.add()
+            self._subscriber.on_stall = self._give_up_on_listener
             try:
                 await self._send(cell)
                 await self._changes.until(lambda: self._has_ended() or self._must_stop)
@@ -132,7 +132,7 @@ class _Call:
                 self._changes.notify()
                 return await self._conclude()
             finally:
-                self._client.close()
+                self._subscriber.close()
                 for watcher in self._watchers:
                     watcher.cancel()
 
@@ -141,8 +141,8 @@ class _Call:
         kernel = self._kernel
         await kernel.recovered()
         await kernel.resume()
-        life = kernel.life
-        while not await life.link.changes.until(lambda: not life.activity.occupied or life.over, 1):
+        process = kernel.process
+        while not await process.link.changes.until(lambda: not process.activity.occupied or process.over, 1):
             pass
         await kernel.recovered()
 
@@ -161,10 +161,10 @@ class _Call:
 
     async def _send(self, cell: dict[str, object]) -> None:
         content = {**cell, "silent": False, "allow_stdin": False, "stop_on_error": False}
-        session, metadata = self._client.id.decode(), {media.WANTS_DATA: True}
+        session, metadata = self._subscriber.id.decode(), {extensions.WANTS_DATA: True}
         request = Message.new(Lane.SHELL, "execute_request", content, session=session, metadata=metadata)
-        await mail.send(self._kernel, self._client, request)
-        self._request, self._life = request, self._kernel.life
+        await dispatch.send(self._kernel, self._subscriber, request)
+        self._request, self._process = request, self._kernel.process
         self._listen()
 
     def _listen(self) -> None:
@@ -181,8 +181,8 @@ class _Call:
         collector = self._collector
         while not (collector.idle and collector.replied):
             try:
-                async with asyncio.timeout(_REPLY_PATIENCE if collector.idle else None):
-                    message = await self._client.receive()
+                async with asyncio.timeout(_REPLY_TIMEOUT if collector.idle else None):
+                    message = await self._subscriber.receive()
             except TimeoutError:
                 collector.give_up_on_reply()
                 return
@@ -207,7 +207,7 @@ class _Call:
     async def _await_end_of_life(self) -> None:
         kernel = self._kernel
         await kernel.changes.until(
-            lambda: kernel.life is not self._life or kernel.state is State.DEAD or kernel.retired
+            lambda: kernel.process is not self._process or kernel.state is State.DEAD or kernel.released
         )
 
     def _has_ended(self) -> bool:
@@ -215,10 +215,10 @@ class _Call:
 
     def _is_behind_another(self) -> bool:
         """Whether another client's cell has slipped in ahead. That one is not ours to stop."""
-        return not self._collector.begun and bool(self._life.activity.working) and not self._has_ended()
+        return not self._collector.begun and bool(self._process.activity.working) and not self._has_ended()
 
     def _is_out_of_reach(self) -> bool:
-        return self._is_behind_another() or bool(self._life.waiting_for)
+        return self._is_behind_another() or bool(self._process.waiting_for)
 
     def _stop(self) -> None:
         self._must_stop = True
@@ -249,7 +249,7 @@ class _Call:
                 break
             self._drop_listener()
             if attempt >= _INTERRUPTS_BEFORE_BLAMING_CLIENTS:
-                self._kernel.clients.drop_full()  # the cell may have stopped, behind output that they hold up
+                self._kernel.subscribers.drop_full()  # the cell may have stopped, behind their output
         if self._has_ended() or self._collector.idle:
             await self._changes.until(self._has_ended)
             self._outcome = "was interrupted"
@@ -267,9 +267,9 @@ class _Call:
         if self._collector.idle and self._collector.replied:
             with contextlib.suppress(KernelDead, Unavailable):
                 execution.files = await self._changed_files()
-        elif self._kernel.retired:
+        elif self._kernel.released:
             raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:
-            cause = self._life.over or self._client.closed
+            cause = self._process.over or self._subscriber.closed
             execution.status, execution.error = "died", Error("KernelDead", f"the kernel has ended: {cause}")
         return execution

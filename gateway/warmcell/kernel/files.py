@@ -11,13 +11,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from warmcell import waiting, workspace
+from warmcell import workspace
+from warmcell._util import aio
+from warmcell._util.units import MIB
 from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, Unavailable, WarmcellError
 from warmcell.kernel.kernel import Kernel
 from warmcell.models import Refresh
 from warmcell.workspace import Change, Entry, Sink
-from warmcell_guest.sentry import HOST_DISK_FULL
-from warmcell_guest.wire import FILE_CHUNK, MIB
+from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
+from warmcell_guest.shared.wire import FILE_CHUNK
 
 MAX_ENTRIES = 100_000
 
@@ -73,7 +75,7 @@ class _Transfer:
                 async with self._kernel.awake() as link:
                     await link.call("close_file", handle=self._handle)
 
-        await waiting.uninterrupted(close())
+        await aio.uninterrupted(close())
 
     async def _call(self, name: str, *data: bytes, **arguments: Any) -> None:
         with _about(self._path):
@@ -122,7 +124,7 @@ class Upload(_Transfer):
         self._buffer = bytearray()
 
     async def open(self) -> None:
-        self._kernel.life.require_disk()
+        self._kernel.process.require_disk()
         await self._call("create_file")
 
     async def write(self, data: bytes) -> None:
@@ -161,7 +163,7 @@ async def read(kernel: Kernel, path: str, sink: Sink | None) -> int | None:
         size = await download.open()
         if sink:
             async for data in download.chunks():
-                await waiting.resolved(sink(data))
+                await aio.resolved(sink(data))
         return size
     finally:
         await download.close()

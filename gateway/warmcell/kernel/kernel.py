@@ -13,20 +13,19 @@ from typing import Self, TypeVar
 
 import msgspec
 
-from warmcell import waiting
+from warmcell._util import aio, scratch
+from warmcell.bundle import layout
+from warmcell.bundle.layout import Renewal, SnapshotInfo
 from warmcell.errors import KernelDead, LinkError, Unavailable, WarmcellError, on_host
 from warmcell.image.template import Template
 from warmcell.kernel import idle
-from warmcell.kernel import memento as mementos
-from warmcell.kernel.clients import Clients
-from warmcell.kernel.keeper import Keeper
-from warmcell.kernel.life import HALT_PATIENCE, Life
+from warmcell.kernel.kernel_process import SHUTDOWN_TIMEOUT, KernelProcess
 from warmcell.kernel.lifecycle import MOVES, State
-from warmcell.kernel.memento import Memento, Renewal
-from warmcell.machine import scratch
-from warmcell.machine.link import Link
-from warmcell.message import Message
-from warmcell_guest.wire import Lane
+from warmcell.kernel.subscribers import Subscribers
+from warmcell.kernel.supervisor import Supervisor
+from warmcell.link.link import Link
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.wire import Lane
 
 T = TypeVar("T")
 
@@ -47,7 +46,7 @@ class Kernel:
         env: Mapping[str, str] | None = None,
         id: str | None = None,
         folder: Path | None = None,
-        keeper: Keeper | None = None,
+        supervisor: Supervisor | None = None,
     ) -> None:
         self.id = id or str(uuid.uuid4())
         self.template = template
@@ -57,15 +56,15 @@ class Kernel:
         self.state = State.STARTING
         self.cause_of_death = ""
         self.exit_code = 0
-        self.stopped = False  # dead for good, with its files gone
-        self.retired = False  # left on disk for another process
+        self.removed = False  # dead for good, with its files gone
+        self.released = False  # left on disk for another process
         self.memory_lost = False  # and no client has been told yet
-        self.changes = waiting.Changes()
-        self.clients = Clients()
+        self.changes = aio.Notifier()
+        self.subscribers = Subscribers()
         self.turn = asyncio.Lock()  # for callers that want their cells to run one at a time
         self.folder = folder or scratch.new_folder(template.home)
-        self._keeper = keeper or Keeper()
-        self.life = self._new_life()
+        self._supervisor = supervisor or Supervisor()
+        self.process = self._new_process()
         self._lock = asyncio.Lock()
         self._watchers: list[asyncio.Task[None]] = []
 
@@ -74,35 +73,35 @@ class Kernel:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.stop()
+        await self.remove()
 
     @property
     def execution_state(self) -> str:
         """In Jupyter's terms, where a suspended kernel is idle."""
         if self.state in (State.STARTING, State.DEAD):
             return self.state.value
-        in_a_cell = any(request.lane is Lane.SHELL for request in self.life.activity.working)
+        in_a_cell = any(request.lane is Lane.SHELL for request in self.process.activity.working)
         return "busy" if in_a_cell and self.state is State.RUNNING else "idle"
 
     @property
     def in_use(self) -> bool:
-        return self._lock.locked() or self.turn.locked() or self.life.occupied
+        return self._lock.locked() or self.turn.locked() or self.process.occupied
 
     async def start(self) -> None:
         """If this fails or is cancelled, nothing is left behind."""
-        await self._first(self._begin, queue=self.life.machine is None)
+        await self._first(self._begin, queue=self.process.machine is None)
 
     async def stand_by(self) -> None:
         """Get as far as a kernel can with no identity, so that `start` is quick. Fails as `start` does."""
-        await self._first(self.life.stand_by, queue=True)
+        await self._first(self.process.stand_by, queue=True)
 
     async def warm_up(self) -> None:
         """After `stand_by`: run the recipe's `on_spare` hook. Fails as `start` does."""
-        await self._first(self.life.warm_up, queue=False)
+        await self._first(self.process.warm_up, queue=False)
 
-    def revive(self, memento: Memento | None) -> None:
+    def load(self, snapshot: SnapshotInfo | None) -> None:
         """Instead of `start`: take up what is in the folder. With no memento, only the files are there."""
-        self.life, self.memory_lost = self._new_life(memento), memento is None
+        self.process, self.memory_lost = self._new_process(snapshot), snapshot is None
         self._move(State.SUSPENDED)
 
     async def suspend(self, grace: float = SUSPEND_GRACE) -> None:
@@ -117,11 +116,15 @@ class Kernel:
         await self._step(step, "suspend")
 
     async def suspend_if_idle(self, period: float) -> bool:
-        life = self.life
+        process = self.process
 
         async def step() -> bool:
             # Only now can nothing be sent: a message may have come while we waited for the lock.
-            if life is not self.life or self.state is not State.RUNNING or not idle.is_idle(life, period):
+            if (
+                process is not self.process
+                or self.state is not State.RUNNING
+                or not idle.is_idle(process, period)
+            ):
                 return False
             await self._suspend()
             return True
@@ -135,10 +138,10 @@ class Kernel:
         """Wait, if it has died and is about to be restarted."""
         await self.changes.until(
             lambda: (
-                not (self.state is State.DEAD or self.life.over)
-                or self.stopped
-                or self.retired
-                or not self._keeper.restarts
+                not (self.state is State.DEAD or self.process.over)
+                or self.removed
+                or self.released
+                or not self._supervisor.restarts
             ),
         )
 
@@ -150,61 +153,61 @@ class Kernel:
             if if_dead and self.state is not State.DEAD:
                 return
             await self._save_files()
-            await self._keeper.admit()
+            await self._supervisor.admit()
             self._move(State.STARTING)
-            await self.life.halt(RESTART_GRACE)
+            await self.process.shut_down(RESTART_GRACE)
             self.memory_lost &= if_dead  # whoever asks for a restart needs no telling
-            await self._begin(new_life=True)
+            await self._begin(new_process=True)
 
         await self._step(step, "restart")
 
-    async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> Memento:
-        """Fill `folder` for `revive` or `replace_with`. A suspended kernel is not woken."""
+    async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> SnapshotInfo:
+        """Fill `folder` for `load` or `replace_with`. A suspended kernel is not woken."""
 
-        async def step() -> Memento:
-            if not self.life.memento:
+        async def step() -> SnapshotInfo:
+            if not self.process.snapshot:
                 await self._wake()
                 await self._settle(SUSPEND_GRACE)
             self._require_alive()
-            async with self._mortal():
-                return await self.life.copy_to(folder, kernel_id, renewal)
+            async with self._reaping():
+                return await self.process.copy_to(folder, kernel_id, renewal)
 
         return await self._step(step, "copy")
 
-    async def replace_with(self, memento: Memento, folder: Path) -> None:
+    async def replace_with(self, snapshot: SnapshotInfo, folder: Path) -> None:
         """Drop this life and its files for the suspended one in `folder`, a subfolder of ours.
 
         Nothing is given up until the new state has been recorded. From then on it stands,
         and whatever cuts the rest short only leaves its files to be moved later.
         """
-        memento = msgspec.structs.replace(memento, staged_in=folder.name)
+        snapshot = msgspec.structs.replace(snapshot, staged_in=folder.name)
 
         async def step() -> None:
             self.require_present()
             await self._install()
-            await self._keeper.keep(memento)
+            await self._supervisor.keep(snapshot)
             self._move(State.STARTING)
-            await self.life.let_go()
+            await self.process.close()
             self._tell_cells(KernelDead("the kernel was rolled back"))
-            self.revive(memento)
+            self.load(snapshot)
             with contextlib.suppress(OSError):
                 await self._install()
 
         await self._step(step, "roll back")
 
-    async def halt(self, grace: float = 0) -> None:
+    async def shut_down(self, grace: float = 0) -> None:
         """End this life, but keep the files for a restart. A suspended kernel is not woken."""
 
         async def step() -> None:
-            if self.state is not State.DEAD and not self.retired:
-                self.life.require_disk()
+            if self.state is not State.DEAD and not self.released:
+                self.process.require_disk()
                 await self._install()
-                await self.life.halt(grace)
-                self._die("it was shut down", 0)
+                await self.process.shut_down(grace)
+                self._mark_dead("it was shut down", 0)
 
         await self._step(step, "shut down")
 
-    async def retire(self) -> str | None:
+    async def release(self) -> str | None:
         """Leave the kernel on disk, suspended at once. If it loses its memory instead, say why."""
 
         async def step() -> str | None:
@@ -214,37 +217,37 @@ class Kernel:
                     await self._suspend()
             except Exception as error:
                 loss = str(error)
-                await self.life.halt(RESTART_GRACE)
-            self.retired = True
+                await self.process.shut_down(RESTART_GRACE)
+            self.released = True
             self._watch()
-            await self.life.let_go()
-            self.clients.close("the gateway is stopping")
+            await self.process.close()
+            self.subscribers.close("the gateway is stopping")
             self.changes.notify()
             return loss
 
-        async def stop_waiting_for_room(life: Life) -> None:
-            await life.link.changes.until(lambda: life.waiting_for)
-            life.link.close(f"it was waiting for {life.waiting_for}")
+        async def stop_waiting_for_room(process: KernelProcess) -> None:
+            await process.link.changes.until(lambda: process.waiting_for)
+            process.link.close(f"it was waiting for {process.waiting_for}")
 
-        watcher = waiting.spawn(stop_waiting_for_room(self.life))
+        watcher = aio.spawn(stop_waiting_for_room(self.process))
         try:
             return await self._step(step, "suspend")
         finally:
             watcher.cancel()
 
-    async def stop(self) -> None:
+    async def remove(self) -> None:
         """End the kernel and remove its files, without waiting for the guest. Idempotent."""
 
         async def step() -> None:
-            await self.life.let_go()
+            await self.process.close()
             if self.state is not State.DEAD:
-                self._die("it was stopped", 0)
-            self.clients.close("the kernel was stopped")
+                self._mark_dead("it was stopped", 0)
+            self.subscribers.close("the kernel was stopped")
             self.changes.notify()
-            await self._keeper.remove(self.folder)
+            await self._supervisor.remove(self.folder)
 
-        self.stopped = True
-        self.life.link.close("it was stopped")  # fails whichever step is waiting for the guest
+        self.removed = True
+        self.process.link.close("it was stopped")  # fails whichever step is waiting for the guest
         await self._step(step, "stop")
 
     async def cpu_seconds(self) -> float:
@@ -252,11 +255,11 @@ class Kernel:
         async with self.held():
             if self.state is not State.RUNNING:
                 return 0
-        return await self.life.link.ask("cpu_seconds", float)
+        return await self.process.link.ask("cpu_seconds", float)
 
     async def signal(self, number: int = signal.SIGINT) -> None:
         """Signal the kernel's process group. Interrupting a kernel that sleeps between cells does nothing."""
-        if number == signal.SIGINT and self.state is State.SUSPENDED and not self.life.activity.pending:
+        if number == signal.SIGINT and self.state is State.SUSPENDED and not self.process.activity.pending:
             return
         async with self.awake() as link:
             await link.call("signal", number=int(number))
@@ -268,7 +271,7 @@ class Kernel:
         async def wake() -> None:
             if self.state is State.SUSPENDED:
                 with self._doing("resume"):
-                    await waiting.uninterrupted(self._wake())
+                    await aio.uninterrupted(self._wake())
 
         async with self._lock:
             self._require_alive()
@@ -283,15 +286,15 @@ class Kernel:
         """
         async with self.held() as wake:
             await wake()
-        self.life.activity.touch()
+        self.process.activity.touch()
         try:
-            yield self.life.link
+            yield self.process.link
         except LinkError as error:
             raise KernelDead(f"the kernel has ended: {error}") from error
 
-    def say(self, *messages: Message) -> None:
+    def deliver(self, *messages: Message) -> None:
         for message in messages:
-            self.clients.deliver(message)
+            self.subscribers.deliver(message)
 
     async def _step(self, step: Callable[[], Awaitable[T]], verb: str) -> T:
         async def locked() -> T:
@@ -299,108 +302,110 @@ class Kernel:
                 with self._doing(verb):
                     return await step()
 
-        return await waiting.uninterrupted(locked())
+        return await aio.uninterrupted(locked())
 
     def _doing(self, verb: str) -> contextlib.AbstractContextManager[None]:
         return on_host(f"{verb} the kernel")
 
     async def _first(self, step: Callable[[], Awaitable[None]], *, queue: bool) -> None:
         try:
-            await self._keeper.admit()
-            async with self._keeper.turn_to_start() if queue else contextlib.nullcontext():
+            await self._supervisor.admit()
+            async with self._supervisor.turn_to_start() if queue else contextlib.nullcontext():
                 await self._step(step, "start")
         except BaseException:
-            await self.stop()
+            await self.remove()
             raise
 
-    async def _begin(self, *, new_life: bool = False) -> None:
+    async def _begin(self, *, new_process: bool = False) -> None:
         """With `new_life`, in the place of one that has ended. That waits its turn among other starts."""
         try:
-            async with self._keeper.turn_to_start() if new_life else contextlib.nullcontext():
-                if self.stopped:
+            async with self._supervisor.turn_to_start() if new_process else contextlib.nullcontext():
+                if self.removed:
                     raise KernelDead("it was stopped")
-                with self._doing("start"), self._keeper.timing("start"):
-                    if new_life:
-                        self.life = self._new_life()
-                    await self.life.begin(self.env, self.share_with)
+                with self._doing("start"), self._supervisor.timing("start"):
+                    if new_process:
+                        self.process = self._new_process()
+                    await self.process.begin(self.env, self.share_with)
         except Exception as error:
-            await self.life.end()
-            self._die(f"it could not start: {error}", 1)
+            await self.process.kill()
+            self._mark_dead(f"it could not start: {error}", 1)
             self.require_present()  # if it was stopped meanwhile, that is the cause
             raise
         self._move(State.RUNNING)
         # ipykernel said this once, before the snapshot, and Jupyter Server relies on hearing it.
-        self.say(self.life.voice.status("starting"), self.life.voice.status("idle"))
+        self.deliver(self.process.messages.status("starting"), self.process.messages.status("idle"))
 
     async def _save_files(self) -> None:
         """Before a restart, which is refused if the host's disk cannot take what the guest has written."""
         await self._install()
         if self.state is State.RUNNING:
             with contextlib.suppress(LinkError):  # then there is nothing more to save
-                await self.life.flush(HALT_PATIENCE)
+                await self.process.flush(SHUTDOWN_TIMEOUT)
 
     async def _install(self) -> None:
-        if self.life.memento:
-            await waiting.in_thread(mementos.install, self.life.memento, self.folder)
+        if self.process.snapshot:
+            await aio.in_thread(layout.install, self.process.snapshot, self.folder)
 
     async def _settle(self, grace: float) -> None:
-        life = self.life
-        await life.link.changes.until(
-            lambda: not life.activity.pending or life.over or life.waiting_for, grace
+        process = self.process
+        await process.link.changes.until(
+            lambda: not process.activity.pending or process.over or process.waiting_for, grace
         )
 
     async def _suspend(self) -> None:
-        async with self._mortal():
-            with self._keeper.timing("suspend"):
-                await self.life.suspend()
+        async with self._reaping():
+            with self._supervisor.timing("suspend"):
+                await self.process.suspend()
         self._move(State.SUSPENDED)
 
     async def _wake(self) -> None:
         self._require_alive()
         if self.state is not State.SUSPENDED:
             return
-        await self._keeper.admit()
-        if not self.life.memento:
+        await self._supervisor.admit()
+        if not self.process.snapshot:
             self._move(State.STARTING)
-            await self._begin(new_life=True)
+            await self._begin(new_process=True)
             return
         try:
-            async with self._keeper.turn_to_start():
-                with self._keeper.timing("resume"):
-                    await self.life.resume()
+            async with self._supervisor.turn_to_start():
+                with self._supervisor.timing("resume"):
+                    await self.process.resume()
         except Exception:
-            self._keeper.release()
-            if not self.stopped and await self._bury():
+            self._supervisor.dismiss()
+            if not self.removed and await self._reap():
                 self.memory_lost = True
             self._require_alive()
             raise
         self._move(State.RUNNING)
 
     @contextlib.asynccontextmanager
-    async def _mortal(self) -> AsyncIterator[None]:
+    async def _reaping(self) -> AsyncIterator[None]:
         """Around a step that may find, or leave, the life over."""
         try:
             yield
         finally:
-            if await self._bury():
-                raise self._obituary()
+            if await self._reap():
+                raise self._dead_error()
 
-    async def _bury(self) -> bool:
-        life = self.life
-        if not (cause := life.over):
+    async def _reap(self) -> bool:
+        process = self.process
+        if not (cause := process.over):
             return False
-        await life.end()
-        if not self.stopped:
+        await process.kill()
+        if not self.removed:
             log.warning("kernel %s died: %s", self.id, cause)
-        self._die(cause, life.link.exit.code if life.link.exit else 1)
-        self._tell_cells(self._obituary())
+        self._mark_dead(cause, process.link.exit.code if process.link.exit else 1)
+        self._tell_cells(self._dead_error())
         return True
 
     def _tell_cells(self, error: WarmcellError) -> None:
         """A front end reports only that the kernel died. The cell's output is where the cause can be seen."""
-        self.say(*(self.life.voice.error(error, request.header) for request in self.life.activity.working))
+        self.deliver(
+            *(self.process.messages.error(error, request.header) for request in self.process.activity.working)
+        )
 
-    def _die(self, cause: str, exit_code: int) -> None:
+    def _mark_dead(self, cause: str, exit_code: int) -> None:
         self.cause_of_death, self.exit_code = cause, exit_code
         self._move(State.DEAD)
 
@@ -408,7 +413,7 @@ class Kernel:
         assert state in MOVES[self.state], f"{self.state} cannot become {state}"
         self.state = state
         if state in (State.SUSPENDED, State.DEAD):
-            self._keeper.release()
+            self._supervisor.dismiss()
         self._watch()
         self.changes.notify()
 
@@ -416,7 +421,7 @@ class Kernel:
         for watcher in self._watchers:
             watcher.cancel()
         self._watchers = []
-        if self.state is State.RUNNING and not self.retired:
+        if self.state is State.RUNNING and not self.released:
             chores = {
                 "tidy up after": self._watch_for_death,
                 "give back the memory of": self._shed_when_quiet,
@@ -425,56 +430,58 @@ class Kernel:
                 **({"suspend": self._suspend_when_idle} if self.idle_suspend else {}),
             }
             self._watchers = [
-                waiting.repeat(functools.partial(chore, self.life), f"{verb} kernel {self.id}")
+                aio.repeat(functools.partial(chore, self.process), f"{verb} kernel {self.id}")
                 for verb, chore in chores.items()
             ]
 
-    async def _watch_for_death(self, life: Life) -> None:
+    async def _watch_for_death(self, process: KernelProcess) -> None:
         async def step() -> None:
-            if life is self.life and self.state is State.RUNNING and not self.retired:
-                await self._bury()
+            if process is self.process and self.state is State.RUNNING and not self.released:
+                await self._reap()
 
-        await life.link.changes.until(lambda: life.over)
+        await process.link.changes.until(lambda: process.over)
         await self._step(step, "end")
 
-    async def _suspend_when_idle(self, life: Life) -> None:
+    async def _suspend_when_idle(self, process: KernelProcess) -> None:
         try:
-            await idle.wait_until_idle(life, self.cpu_seconds, self.idle_suspend)
+            await idle.wait_until_idle(process, self.cpu_seconds, self.idle_suspend)
             await self.suspend_if_idle(self.idle_suspend)
         except (LinkError, KernelDead):
             await self.changes.until(lambda: False)  # its death is about to cancel us
         except WarmcellError:
-            life.activity.touch()  # so that the next try is a whole period away
+            process.activity.touch()  # so that the next try is a whole period away
             raise
 
-    async def _shed_when_quiet(self, life: Life) -> None:
+    async def _shed_when_quiet(self, process: KernelProcess) -> None:
         async def step() -> None:
-            if life is self.life and self.state is State.RUNNING and not life.occupied:
-                async with self._mortal():
-                    await life.shed_freed_memory()
+            if process is self.process and self.state is State.RUNNING and not process.occupied:
+                async with self._reaping():
+                    await process.shed_freed_memory()
 
-        await idle.wait_for_a_pause(life)
+        await idle.wait_for_a_pause(process)
         await self._step(step, "move")
 
-    async def _set_clock_after_a_pause(self, life: Life) -> None:
-        await life.link.changes.until(lambda: life.waiting_for)
-        await life.link.changes.until(lambda: not life.waiting_for)
+    async def _set_clock_after_a_pause(self, process: KernelProcess) -> None:
+        await process.link.changes.until(lambda: process.waiting_for)
+        await process.link.changes.until(lambda: not process.waiting_for)
         async with self.awake() as link:
             await link.call("wake", now_ns=time.time_ns())
 
-    def _new_life(self, memento: Memento | None = None) -> Life:
-        return Life(self.id, self.template, self.folder, self.clients, self._keeper, memento)
+    def _new_process(self, snapshot: SnapshotInfo | None = None) -> KernelProcess:
+        return KernelProcess(
+            self.id, self.template, self.folder, self.subscribers, self._supervisor, snapshot
+        )
 
     def require_present(self) -> None:
-        if self.retired:
+        if self.released:
             raise Unavailable("the gateway is stopping; the kernel will be there when it is back")
-        if self.stopped:
-            raise self._obituary()
+        if self.removed:
+            raise self._dead_error()
 
     def _require_alive(self) -> None:
         self.require_present()
         if self.state is State.DEAD:
-            raise self._obituary()
+            raise self._dead_error()
 
-    def _obituary(self) -> KernelDead:
-        return KernelDead(f"the kernel has ended: {self.cause_of_death or 'it was stopped'}")
+    def _dead_error(self) -> KernelDead:
+        return KernelDead(f"the kernel has ended: {self.cause_of_death or 'it was removed'}")

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 
-from warmcell import waiting
+from warmcell._util import aio
 from warmcell.errors import InvalidInput, LinkError
-from warmcell.kernel import clients
-from warmcell.kernel.activity import Activity
-from warmcell.kernel.clients import Client, Clients
-from warmcell.kernel.voice import Voice
-from warmcell.machine.link import Link
-from warmcell.message import Message
-from warmcell_guest.media import FILE_REQUEST
-from warmcell_guest.wire import Lane, Parts
+from warmcell.kernel import subscribers
+from warmcell.kernel.subscribers import Subscriber, Subscribers
+from warmcell.link.link import Link
+from warmcell.protocol.activity import Activity
+from warmcell.protocol.factory import MessageFactory
+from warmcell.protocol.message import Message
+from warmcell_guest.shared.extensions import FILE_REQUEST
+from warmcell_guest.shared.wire import Lane, Parts
 
 JUPYTER_LANES = [lane for lane in Lane if lane is not Lane.AGENT]
 PROBE_AFTER = 0.5  # seconds that a request may go unanswered, with ipykernel at no work, before we ask why
@@ -21,16 +21,18 @@ PROBE_AFTER = 0.5  # seconds that a request may go unanswered, with ipykernel at
 class Relay:
     """It runs while the guest does, and no longer: a suspended kernel has no task."""
 
-    def __init__(self, link: Link, activity: Activity, clients: Clients, voice: Voice) -> None:
+    def __init__(
+        self, link: Link, activity: Activity, subscribers: Subscribers, messages: MessageFactory
+    ) -> None:
         self._link = link
         self._activity = activity
-        self._clients = clients
-        self._voice = voice
+        self._subscribers = subscribers
+        self._messages = messages
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [waiting.spawn(self._relay(lane)) for lane in JUPYTER_LANES]
-        self._tasks.append(waiting.repeat(self._answer_dropped_requests, "look for dropped requests"))
+        self._tasks = [aio.spawn(self._relay(lane)) for lane in JUPYTER_LANES]
+        self._tasks.append(aio.repeat(self._answer_dropped_requests, "look for dropped requests"))
 
     def stop(self) -> None:
         for task in self._tasks:
@@ -49,18 +51,18 @@ class Relay:
             while True:
                 message, recipients = self._deliver(lane, await self._link.receive(lane))
                 request = self._activity.pending.get(message.parent_id or "")
-                for client in recipients:
-                    is_bystander = request is not None and request.client != client.id
-                    await client.room(clients.BYSTANDER_TIMEOUT if is_bystander else None)
+                for subscriber in recipients:
+                    is_bystander = request is not None and request.client != subscriber.id
+                    await subscriber.room(subscribers.BYSTANDER_TIMEOUT if is_bystander else None)
 
-    def _deliver(self, lane: Lane, parts: Parts) -> tuple[Message, list[Client]]:
+    def _deliver(self, lane: Lane, parts: Parts) -> tuple[Message, list[Subscriber]]:
         link = self._link
         try:
             message = Message.from_parts(lane, parts)
             self._activity.received(message)
-            recipients = self._clients.deliver(message)
+            recipients = self._subscribers.deliver(message)
             if message.type == FILE_REQUEST and not recipients and link.has_room(lane):
-                link.send(lane, self._voice.no_such_file(message).to_parts())  # in a fork, say
+                link.send(lane, self._messages.no_such_file(message).to_parts())  # in a fork, say
         except InvalidInput as error:
             raise link.reject(error) from None
         link.changes.notify()
@@ -86,12 +88,12 @@ class Relay:
         if await changes.until(is_explained, PROBE_AFTER / 5):  # a subshell may be a little behind
             return
         for id in suspects.keys() & activity.pending.keys():
-            for message in self._voice.dropped(activity.pending.pop(id)):
-                self._clients.deliver(message)
+            for message in self._messages.dropped(activity.pending.pop(id)):
+                self._subscribers.deliver(message)
         changes.notify()
 
     def _probe(self, lane: Lane) -> str:
-        probe = Message.new(lane, "kernel_info_request", {}, session=self._voice.session, route=[b"probe"])
+        probe = Message.new(lane, "kernel_info_request", {}, session=self._messages.session, route=[b"probe"])
         self._activity.sending(probe)
         self._link.send(lane, probe.to_parts())
         return probe.id

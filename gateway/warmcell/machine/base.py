@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Self
 
-from warmcell import text
+from warmcell._util import sparse, text
+from warmcell._util.sparse import Extent
+from warmcell._util.units import MIB
 from warmcell.errors import MachineError, is_shortage
-from warmcell.machine import cgroup, kvm, sparse
+from warmcell.link.link import Connection
+from warmcell.machine import cgroup, kvm
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import Jail, refusal
-from warmcell.machine.link import Connection
-from warmcell.machine.sparse import Extent
-from warmcell_guest.wire import MIB
 
 MAX_DEVICE_STATE = 16 * MIB
-PATIENCE = 60.0  # seconds that a VMM may take over one request
+TIMEOUT = 60.0  # seconds that a VMM may take over one request
 
 # Where a VMM finds its files, in its jail. Snapshots remember these paths.
-MEMORY, ROOTFS, KERNEL, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
+MEMORY, ROOTFS, LINUX, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
 DISKS = ("/vm/disk1", "/vm/disk2")
 
 _KERNEL_ARGUMENTS = (
@@ -78,7 +78,7 @@ class Hardware:
 
 
 @dataclasses.dataclass(frozen=True)
-class State:
+class MachineState:
     """A stopped VM, less what its Hardware's files already hold."""
 
     devices: bytes
@@ -114,11 +114,11 @@ class Machine(abc.ABC):
         self.on_disk_error: Callable[[], None] = lambda: None  # called when that is set, and when it clears
 
     @abc.abstractmethod
-    async def open_link(self, patience: float = PATIENCE) -> Connection:
+    async def open_link(self, timeout: float = TIMEOUT) -> Connection:
         """A new connection to the agent, which the caller owns."""
 
     @abc.abstractmethod
-    async def snapshot(self) -> State:
+    async def snapshot(self) -> MachineState:
         """Stop the guest. Quiesce the Link first; read the pages before `kill` or `proceed`."""
 
     @abc.abstractmethod
@@ -185,7 +185,7 @@ class Backend(abc.ABC):
         """A machine that is running the agent in `initrd`."""
 
     @abc.abstractmethod
-    async def restore(self, hardware: Hardware, state: State) -> Machine:
+    async def restore(self, hardware: Hardware, state: MachineState) -> Machine:
         """A machine that is stopped: no guest code runs, and no disk changes, until `proceed`."""
 
     def describe(self) -> dict[str, str]:

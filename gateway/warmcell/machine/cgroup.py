@@ -10,8 +10,7 @@ import os
 import secrets
 from pathlib import Path
 
-from warmcell import process
-from warmcell.machine import scratch
+from warmcell._util import scratch, this_process
 
 CONTROLLERS = ("cpu", "memory", "pids")
 FIX = "run warmcell under `systemd-run --user --scope -p Delegate=yes`, or as a service with Delegate=yes"
@@ -67,7 +66,7 @@ class Cgroup:
                 folder.rmdir()
 
 
-@process.cache
+@this_process.cache
 def parents() -> dict[str, Path]:
     """For each controller that we can use, this process's folder for jails."""
     name = f"warmcell-{os.getpid()}-{secrets.token_hex(3)}"

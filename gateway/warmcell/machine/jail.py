@@ -19,11 +19,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from warmcell import process, text, waiting
+from warmcell._util import aio, scratch, text, this_process
 from warmcell.errors import BuildError, HostError, is_shortage, on_host
-from warmcell.machine import cgroup, scratch
+from warmcell.machine import cgroup
 from warmcell.machine.cgroup import Cgroup, Limits
-from warmcell_guest import seccomp
+from warmcell_guest.shared import seccomp
 
 MAX_LOG = 64 * 1024
 
@@ -58,7 +58,7 @@ class Jail:
         self._handle: int | None = None
         self._cgroup: Cgroup | None = None
         self._log = bytearray()
-        self._ended = waiting.spawn(self._attend())
+        self._ended = aio.spawn(self._attend())
 
     @classmethod
     async def start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
@@ -92,7 +92,7 @@ class Jail:
                 )
             jail = cls(launcher)
             try:
-                await waiting.uninterrupted(jail._confine(info, confinement))
+                await aio.uninterrupted(jail._confine(info, confinement))
                 with contextlib.suppress(BrokenPipeError):
                     os.write(gate, b"go")
             except BaseException:
@@ -122,13 +122,13 @@ class Jail:
                 signal.pidfd_send_signal(self._handle, signal.SIGKILL)
             elif self._launcher.poll() is None:
                 os.killpg(self._launcher.pid, signal.SIGKILL)
-        await waiting.uninterrupted(self.wait())
+        await aio.uninterrupted(self.wait())
 
     async def _confine(self, info: int, confinement: Confinement) -> None:
         """Finish the jail from outside, while bubblewrap waits at the gate."""
         report = b""
         while not report.endswith(b"}\n"):
-            await waiting.readable(info)
+            await aio.readable(info)
             if not (more := os.read(info, 4096)):
                 await self.wait()
                 raise refusal(self.last_words())
@@ -137,7 +137,7 @@ class Jail:
         try:
             self._handle = os.pidfd_open(self.pid)
             if _is_root():
-                await waiting.in_thread(_assign_user, self.pid, confinement)
+                await aio.in_thread(_assign_user, self.pid, confinement)
         except OSError as error:
             await self.kill()
             if is_shortage(error):
@@ -146,7 +146,7 @@ class Jail:
         if confinement.limits:
             self._cgroup = Cgroup(self.pid)
             try:
-                await waiting.in_thread(self._cgroup.impose, confinement.limits)
+                await aio.in_thread(self._cgroup.impose, confinement.limits)
             except OSError as error:
                 await self.kill()
                 if is_shortage(error):
@@ -182,13 +182,13 @@ class Jail:
                 await asyncio.sleep(0.05)
             return
         try:
-            await waiting.readable(handle)
+            await aio.readable(handle)
         finally:
             os.close(handle)
 
     async def _keep_log(self, output: int) -> None:
         while True:
-            await waiting.readable(output)
+            await aio.readable(output)
             if not (data := os.read(output, MAX_LOG)):
                 return
             self._note(data)
@@ -301,7 +301,7 @@ def _arguments(confinement: Confinement) -> list[str]:
     return [*arguments, "--", "/usr/bin/env", "--unset=PWD"]
 
 
-@process.cache
+@this_process.cache
 def _open_to_all(device: str) -> Path:
     """As root: a twin of a device, for jails' users, who are in no group. Its folder keeps others out."""
     try:

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from warmcell._util.sparse import MAX_EXTENT, PAGE, ZERO_PAGE, Extent
+from warmcell._util.units import MIB
 from warmcell.errors import HostError, MachineError
 from warmcell.machine.base import MEMORY, Hardware
-from warmcell.machine.sparse import MAX_EXTENT, PAGE, ZERO_PAGE, Extent
-from warmcell_guest.wire import MIB
 
 # The top byte of a pagemap entry says whether the page is present, swapped, and still the file's.
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20

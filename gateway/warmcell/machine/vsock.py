@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Callable
 from warmcell.errors import HostError, LinkError
 from warmcell.machine import kvm
 from warmcell.machine.jail import Jail
-from warmcell_guest.wire import TICKET_SIZE, VSOCK_ADMITTED, VSOCK_PORT
+from warmcell_guest.shared.wire import TICKET_SIZE, VSOCK_ADMITTED, VSOCK_PORT
 
 VHOST_DEVICE = "/dev/vhost-vsock"
 
@@ -23,12 +23,12 @@ _SET_GUEST_ID = 0x4008AF60
 Knock = Callable[[socket.socket], Awaitable[None]]  # connects a socket, up to where the agent answers
 
 
-async def dial(family: socket.AddressFamily, knock: Knock, jail: Jail, patience: float) -> socket.socket:
+async def dial(family: socket.AddressFamily, knock: Knock, jail: Jail, timeout: float) -> socket.socket:
     """Knock until the agent admits us.
 
     A guest that is booting refuses, and one that has not yet noticed its restore does not answer at all.
     """
-    loop, deadline, allowance = asyncio.get_running_loop(), time.monotonic() + patience, 0.05
+    loop, deadline, allowance = asyncio.get_running_loop(), time.monotonic() + timeout, 0.05
     while time.monotonic() < deadline and not jail.ended:
         with contextlib.ExitStack() as stack:
             connection = stack.enter_context(socket.socket(family))
@@ -46,7 +46,7 @@ async def dial(family: socket.AddressFamily, knock: Knock, jail: Jail, patience:
                 pass
         await asyncio.sleep(0.02)
     raise LinkError(
-        "the VM has ended" if jail.ended else f"the guest did not answer on vsock in {patience:g} s"
+        "the VM has ended" if jail.ended else f"the guest did not answer on vsock in {timeout:g} s"
     )
 
 
@@ -72,7 +72,7 @@ class Vhost:
     def check() -> None:
         kvm.require_device(VHOST_DEVICE, "vhost_vsock")
 
-    async def dial(self, tickets: socket.socket, jail: Jail, patience: float) -> socket.socket:
+    async def dial(self, tickets: socket.socket, jail: Jail, timeout: float) -> socket.socket:
         """Any process on the host can reach this address. Only we can also write to `tickets`."""
 
         async def knock(connection: socket.socket) -> None:
@@ -91,4 +91,4 @@ class Vhost:
             tickets.send(ticket, socket.MSG_DONTWAIT)
             connection.send(ticket)
 
-        return await dial(socket.AF_VSOCK, knock, jail, patience)
+        return await dial(socket.AF_VSOCK, knock, jail, timeout)

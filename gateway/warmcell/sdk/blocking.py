@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from warmcell import background
+from warmcell._util import portal
 from warmcell.execution import Execution
+from warmcell.sdk.decorators import Facade, blocking
 from warmcell.sdk.files import AsyncFiles
-from warmcell.sdk.hops import Facade, blocking
 from warmcell.sdk.sandbox import AsyncSandbox
 
 
@@ -34,18 +34,18 @@ class Sandbox(Facade[AsyncSandbox]):
         env: Mapping[str, str] | None = None,
         **settings: object,
     ) -> None:
-        self._inner = background.wait(AsyncSandbox(url=url, token=token, env=env, **settings).__aenter__())
+        self._inner = portal.wait(AsyncSandbox(url=url, token=token, env=env, **settings).__aenter__())
 
     @classmethod
     def connect(cls, kernel_id: str, *, url: str | None = None, token: str | None = None) -> Self:
         """A kernel that exists. Leaving a `with` block lets go of it, and only `close` stops it."""
-        return cls._around(background.wait(AsyncSandbox.connect(kernel_id, url=url, token=token)))
+        return cls._around(portal.wait(AsyncSandbox.connect(kernel_id, url=url, token=token)))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        background.wait(self._inner.__aexit__())
+        portal.wait(self._inner.__aexit__())
 
     @property
     def id(self) -> str:
@@ -62,7 +62,7 @@ class Sandbox(Facade[AsyncSandbox]):
 
     def fork(self, *, keep_random_state: bool = False) -> Self:
         """A new sandbox with a copy of this one's memory and files."""
-        return self._around(background.wait(self._inner.fork(keep_random_state=keep_random_state)))
+        return self._around(portal.wait(self._inner.fork(keep_random_state=keep_random_state)))
 
     info = blocking(AsyncSandbox.info)
     run = blocking(AsyncSandbox.run)

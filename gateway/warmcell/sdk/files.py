@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path, PurePath
 from typing import BinaryIO, cast
 
-from warmcell import background, workspace
+from warmcell import workspace
+from warmcell._util import portal
 from warmcell.errors import HostError, InvalidInput, LimitExceeded
+from warmcell.sdk.decorators import on_background
 from warmcell.sdk.handle import Handle
-from warmcell.sdk.hops import on_background
 from warmcell.workspace import Entry, Sink
 
 MAX_DOWNLOADED_FILES = 100_000
@@ -49,7 +50,7 @@ class AsyncFiles:
 
         `sink` runs in the caller's thread, and holds up only this download.
         """
-        return await self._stream(path, lambda data: background.in_caller(lambda: sink(data)), limit)
+        return await self._stream(path, lambda data: portal.in_caller(lambda: sink(data)), limit)
 
     async def _stream(self, path: str, sink: Sink, limit: int | None) -> int:
         size = 0

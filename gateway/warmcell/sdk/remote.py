@@ -7,12 +7,12 @@ from typing import Any, Self
 import msgspec
 
 from warmcell import errors
-from warmcell.client import Client, encode, file_route
 from warmcell.execution import Execution, Listener
-from warmcell.jupyter import kernelspec
-from warmcell.message import decode
 from warmcell.models import NDJSON, Cell, CheckpointModel, KernelModel, NewCheckpoint, NewFork, NewKernel
+from warmcell.protocol import kernelspec
+from warmcell.protocol.message import decode
 from warmcell.sdk.handle import Action, Handle
+from warmcell.service.http_client import Client, encode, file_route
 from warmcell.workspace import Entry, Sink
 
 
@@ -54,8 +54,8 @@ class Remote(Handle):
     async def act(self, action: Action) -> None:
         await self._client.send("POST", self.id, action)
 
-    async def fork(self, wishes: NewFork) -> Self:
-        child = await self._client.post(KernelModel, self.id, "fork", body=wishes)
+    async def fork(self, options: NewFork) -> Self:
+        child = await self._client.post(KernelModel, self.id, "fork", body=options)
         return type(self)(Client(self._client.url, self._token), self._token, child.id)
 
     async def stop(self) -> None:

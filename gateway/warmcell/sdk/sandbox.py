@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 
-from warmcell import background, process, waiting
+from warmcell._util import aio, portal, this_process
 from warmcell.errors import HostError, InvalidInput, KernelDead, NotFound, WarmcellError
 from warmcell.execution import Error, Event, Execution, Result, Status
-from warmcell.models import Cell, CheckpointModel, KernelModel, NewFork, NewKernel, Wishes
+from warmcell.models import Cell, CheckpointModel, KernelModel, NewFork, NewKernel, PolicyOptions
+from warmcell.sdk.decorators import on_background
 from warmcell.sdk.files import AsyncFiles
 from warmcell.sdk.handle import Handle
-from warmcell.sdk.hops import on_background
 from warmcell.settings import Settings
-from warmcell_guest import frames, media
+from warmcell_guest.shared import arrow, extensions
 
 if TYPE_CHECKING:
     import pandas
@@ -31,12 +31,12 @@ T = TypeVar("T")
 
 OnText = Callable[[str], object] | None
 
-_EXIT_PATIENCE = 30.0
+_EXIT_TIMEOUT = 30.0
 
 log = logging.getLogger(__name__)
 
 
-@process.cache
+@this_process.cache
 def _unclosed() -> set[Handle]:
     """The kernels that this process has made on gateways, and still holds."""
     return set()
@@ -71,7 +71,7 @@ class AsyncSandbox:
         self.files = AsyncFiles(self._started)
         self._settings = Settings.load({"url": url, "token": token, **settings}, "the Sandbox's arguments")
         given = {name: getattr(self._settings, name) for name, value in settings.items() if value is not None}
-        policy = {name: given.pop(name, None) for name in Wishes.__struct_fields__}
+        policy = {name: given.pop(name, None) for name in PolicyOptions.__struct_fields__}
         if self._settings.url and (local := ", ".join(sorted(set(given) - {"image"}))):
             raise InvalidInput(f"{local} cannot be set on a gateway; its operator chooses that")
         self._image = given.get("image") or (
@@ -104,11 +104,11 @@ class AsyncSandbox:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        await background.call(self._started())
+        await portal.call(self._started())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await waiting.uninterrupted(self.close() if self._is_ours else self.detach())
+        await aio.uninterrupted(self.close() if self._is_ours else self.detach())
 
     @property
     def id(self) -> str:
@@ -120,7 +120,7 @@ class AsyncSandbox:
     def state(self) -> str:
         """starting, running, suspended or dead. This blocks while it asks a gateway; `info` does not."""
         with contextlib.suppress(NotFound, KernelDead):
-            return background.wait(self.info()).warmcell.state if self._handle or self._closed else "starting"
+            return portal.wait(self.info()).warmcell.state if self._handle or self._closed else "starting"
         return "dead"
 
     @on_background
@@ -159,7 +159,7 @@ class AsyncSandbox:
     ) -> CommandResult:
         """Run a command with bash, in /workspace. It queues with cells."""
         ran = await self._execute(_service("shell", timeout, command), stdout=on_stdout, stderr=on_stderr)
-        codes = [result.data.get(media.EXIT_CODE) for result in ran.results]
+        codes = [result.data.get(extensions.EXIT_CODE) for result in ran.results]
         code = next((code for code in codes if isinstance(code, int)), None)
         status = "error" if code and ran.status == "ok" else ran.status
         return CommandResult(code, ran.stdout, ran.stderr, status, ran.error, ran.files, ran.truncated)
@@ -169,7 +169,7 @@ class AsyncSandbox:
         """Set a variable in the kernel. The frame travels as Arrow."""
         if not name.isidentifier():
             raise InvalidInput(f"{name!r} cannot name a variable")
-        data = await _converted(frames.to_arrow, frame)
+        data = await _converted(arrow.to_arrow, frame)
         async with self._spare_name() as file:
             await self.files.write(file, data)
             await self._serve("load_frame", name, file)
@@ -179,7 +179,7 @@ class AsyncSandbox:
         """The value of a variable or an expression in the kernel. The frame travels as Arrow."""
         async with self._spare_name() as file:
             await self._serve("dump_frame", expression, file)
-            return await _converted(frames.from_arrow, await self.files.read(file))
+            return await _converted(arrow.from_arrow, await self.files.read(file))
 
     @on_background
     async def fork(self, *, keep_random_state: bool = False) -> Self:
@@ -268,9 +268,9 @@ class AsyncSandbox:
                 _unclosed().add(self._handle)
 
         try:
-            await waiting.uninterrupted(arrive())
+            await aio.uninterrupted(arrive())
         except asyncio.CancelledError:
-            waiting.spawn(self.close())
+            aio.spawn(self.close())
             raise
 
     async def _execute(self, cell: Cell, **callbacks: Callable[[Any], object] | None) -> Execution:
@@ -278,7 +278,7 @@ class AsyncSandbox:
             if callback := callbacks.get(event["type"]):
                 shape = {"result": Result, "error": Error}.get(event["type"])
                 value = msgspec.convert(event, shape) if shape else event["text"]
-                await background.in_caller(lambda: callback(value))
+                await portal.in_caller(lambda: callback(value))
 
         return await (await self._started()).execute(cell, listener if any(callbacks.values()) else None)
 
@@ -333,7 +333,7 @@ async def _converted(convert: Callable[[Any], T], value: object) -> T:
 @atexit.register
 def _suspend_unclosed() -> None:
     """Embedded kernels end with us. Those on a gateway are left with no VM, for `connect` to find."""
-    deadline = time.monotonic() + _EXIT_PATIENCE
+    deadline = time.monotonic() + _EXIT_TIMEOUT
     for handle in list(_unclosed()):
         try:
             # A suspend runs to its end once it has been asked for, so even a late one is worth asking for.

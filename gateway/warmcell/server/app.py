@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 
 from tornado import web
 
+from warmcell._util.units import MIB
 from warmcell.server import (
     base,
     cells,
@@ -24,9 +25,9 @@ from warmcell.server import (
 from warmcell.server.gateway import open_gateway
 from warmcell.server.sockets import Server
 from warmcell.settings import Settings
-from warmcell_guest.wire import MAX_MESSAGE, MIB, Lane
+from warmcell_guest.shared.wire import MAX_MESSAGE, Lane
 
-HEADER_PATIENCE = 60  # seconds that a connection may go without sending a request
+HEADER_TIMEOUT = 60  # seconds that a connection may go without sending a request
 
 ROUTES: dict[str, type[base.Handler]] = {
     "/": console.Page,
@@ -75,7 +76,7 @@ async def serving(
         )
         server = Server(
             application,
-            idle_connection_timeout=HEADER_PATIENCE,
+            idle_connection_timeout=HEADER_TIMEOUT,
             max_body_size=base.MAX_BODY,
             max_buffer_size=MAX_MESSAGE[Lane.SHELL] + 2 * MIB,
         )

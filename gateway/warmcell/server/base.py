@@ -13,14 +13,14 @@ from tornado.http1connection import HTTP1Connection
 from tornado.iostream import IOStream
 
 from warmcell import errors, models
-from warmcell.fleet.member import Member
-from warmcell.fleet.tokens import Token
-from warmcell.message import decode
+from warmcell._util.units import MIB
+from warmcell.manager.managed import ManagedKernel
+from warmcell.protocol.message import decode
 from warmcell.server import origins, sockets
-from warmcell.server.callers import Transit
 from warmcell.server.gateway import Gateway
+from warmcell.server.inflight import Transit
 from warmcell.server.operations import Access, Operation, operations_of
-from warmcell_guest.wire import MIB
+from warmcell.server.tokens import Token
 
 T = TypeVar("T")
 
@@ -38,10 +38,10 @@ class Handler(web.RequestHandler):
     """`member` is the kernel that the path names, which the caller has been found to reach."""
 
     caller: Token
-    member: Member
+    managed: ManagedKernel
     transit: Transit
     operation: Operation | None = None
-    body_patience: float | None = 60.0
+    body_timeout: float | None = 60.0
 
     def initialize(self, gateway: Gateway) -> None:
         self.gateway = gateway
@@ -138,7 +138,7 @@ class Handler(web.RequestHandler):
 
     def audit(self, action: str, **fields: object) -> None:
         kernel = (
-            self.member.record.id if hasattr(self, "member") else self.path_kwargs.get("id", "")[:64] or None
+            self.managed.record.id if hasattr(self, "member") else self.path_kwargs.get("id", "")[:64] or None
         )
         who = {"owner": self.caller.owner, "token": self.caller.id, "address": self.request.remote_ip}
         self.gateway.audit.record(action, kernel, **who, **fields)
@@ -160,7 +160,7 @@ class Handler(web.RequestHandler):
         """The request is over, one way or another. Idempotent."""
         if self._admitted:
             self._admitted = False
-            self.gateway.callers.leave(self)
+            self.gateway.in_flight.leave(self)
             self.transit.release()
             if self.operation and self.operation.action:
                 about = {
@@ -181,7 +181,7 @@ class Handler(web.RequestHandler):
         if isinstance(error, errors.WarmcellError):
             status_code, message = error.status, str(error)
         if status_code in (401, 403, 413, 429, 503):
-            self.gateway.fleet.metrics.refusals.labels(getattr(error, "limit", str(status_code))).inc()
+            self.gateway.manager.metrics.refusals.labels(getattr(error, "limit", str(status_code))).inc()
         headers = {
             401: ("WWW-Authenticate", "Bearer"),
             405: ("Allow", ", ".join(operations_of(type(self)))),
@@ -215,7 +215,7 @@ class Handler(web.RequestHandler):
             self.write(body)
         self.finish()
         if hasattr(self, "caller") and stream and not stream.closed() and stream.writing():
-            unsent = self.gateway.callers.transit(self.caller)  # it counts until the client has read it
+            unsent = self.gateway.in_flight.transit(self.caller)  # it counts until the client has read it
             unsent.add(len(body))
             stream.write(b"").add_done_callback(lambda _: unsent.release())
 
@@ -230,11 +230,11 @@ class Handler(web.RequestHandler):
             raise errors.Unauthorized(
                 "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
             )
-        self.caller, self.transit = caller, self.gateway.callers.transit(caller)
-        self.gateway.callers.enter(self, caller, self.cut_off)
+        self.caller, self.transit = caller, self.gateway.in_flight.transit(caller)
+        self.gateway.in_flight.enter(self, caller, self.cut_off)
         self._admitted = True
         if "id" in self.path_kwargs:
-            self.member = self.gateway.kernel(caller, self.path_kwargs["id"])
+            self.managed = self.gateway.kernel(caller, self.path_kwargs["id"])
         if needed > (Access.KERNEL if caller.kernel else Access.ADMIN if caller.admin else Access.OWNER):
             raise errors.Forbidden(f"this needs an {needed.name.lower()}'s token")
 
@@ -244,8 +244,8 @@ class Handler(web.RequestHandler):
             self._check_size(int(length) if len(length) <= 20 else _UNLIMITED)
         connection = cast(HTTP1Connection, self.request.connection)
         connection.set_max_body_size(_UNLIMITED)  # Tornado would only hang up
-        if self.body_patience:
-            connection.set_body_timeout(self.body_patience)
+        if self.body_timeout:
+            connection.set_body_timeout(self.body_timeout)
 
     def _check_size(self, size: int) -> None:
         if size > self.max_body:

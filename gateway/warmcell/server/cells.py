@@ -26,7 +26,7 @@ class Execute(Handler):
         await self.unless_hung_up(self._run(self.body(models.Cell)))
 
     async def _run(self, cell: models.Cell) -> None:
-        run = functools.partial(execute, self.member.kernel, **msgspec.structs.asdict(cell))
+        run = functools.partial(execute, self.managed.kernel, **msgspec.structs.asdict(cell))
         if NDJSON not in self.request.headers.get("Accept", ""):
             self.reply(await run())
             return

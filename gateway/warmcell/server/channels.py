@@ -7,11 +7,12 @@ import time
 from tornado import websocket
 from tornado.iostream import StreamClosedError
 
-from warmcell import framing, waiting
+from warmcell._util import aio
 from warmcell.errors import InvalidInput
-from warmcell.kernel import mail
-from warmcell.kernel.clients import Client
-from warmcell.message import Message
+from warmcell.kernel import dispatch
+from warmcell.kernel.subscribers import Subscriber
+from warmcell.protocol import framing
+from warmcell.protocol.message import Message
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 from warmcell.server.sockets import Fragmenting
@@ -26,7 +27,7 @@ _MAX_CLOSE_REASON = _MAX_CONTROL_FRAME - 2
 
 
 class Channels(Handler, websocket.WebSocketHandler):
-    _client: Client | None = None
+    _subscriber: Subscriber | None = None
     _heard_at = 0.0
     _is_forwarding = False  # a message, and so reading nothing, pongs included
 
@@ -34,7 +35,7 @@ class Channels(Handler, websocket.WebSocketHandler):
     async def get(self, id: str) -> None:
         if self.request.headers.get("Upgrade", "").lower() != "websocket":
             raise InvalidInput("this route is a WebSocket")
-        self._connections = self.gateway.connections(self.member)
+        self._connections = self.gateway.connections(self.managed)
         self._connections.check_room()
         self._session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
         try:
@@ -67,10 +68,10 @@ class Channels(Handler, websocket.WebSocketHandler):
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
         self.audit("connect")
-        self._client = self._connections.join(self._session, self._replaced)
+        self._subscriber = self._connections.join(self._session, self._replaced)
         self._heard_at = time.monotonic()
-        chores = (self._send_all(self._client), self._follow(self._client), self._keep_alive())
-        self._tasks = [waiting.spawn(chore) for chore in chores]
+        chores = (self._send_all(self._subscriber), self._follow(self._subscriber), self._keep_alive())
+        self._tasks = [aio.spawn(chore) for chore in chores]
 
     async def on_message(self, frame: str | bytes) -> None:
         """Tornado reads no more until this returns, so a guest that is behind slows the client."""
@@ -94,18 +95,18 @@ class Channels(Handler, websocket.WebSocketHandler):
             return
         if not self.gateway.tokens.holds(self.caller):
             self.cut_off()
-        if self._client:
+        if self._subscriber:
             if message.type in _AUDITED:
                 self.audit(message.type.removesuffix("_request"))
-            await mail.send(self.member.kernel, self._client, message)
+            await dispatch.send(self.managed.kernel, self._subscriber, message)
             await asyncio.sleep(0)  # one client's backlog must not keep the loop from the others
 
     def on_close(self) -> None:
-        if client := self._client:
-            self._client = None
+        if subscriber := self._subscriber:
+            self._subscriber = None
             for task in self._tasks:
                 task.cancel()
-            self._connections.leave(client)
+            self._connections.leave(subscriber)
 
     def _replaced(self) -> None:
         self._hang_up(_GOING_AWAY, "this session has connected again")
@@ -114,11 +115,11 @@ class Channels(Handler, websocket.WebSocketHandler):
         self.on_close()
         self.close(code, reason.encode()[:_MAX_CLOSE_REASON].decode(errors="ignore"))
 
-    async def _follow(self, client: Client) -> None:
+    async def _follow(self, subscriber: Subscriber) -> None:
         """Hang up on a client that the kernel is done with, even if it is not reading."""
-        await client.wait_closed()
+        await subscriber.wait_closed()
         await asyncio.wait([self._tasks[0]], timeout=1)
-        self._hang_up(_GOING_AWAY, client.closed or "")
+        self._hang_up(_GOING_AWAY, subscriber.closed or "")
 
     async def _keep_alive(self) -> None:
         """Pings keep a proxy from cutting a quiet connection, and show up a peer that has gone."""
@@ -129,25 +130,25 @@ class Channels(Handler, websocket.WebSocketHandler):
         self._hang_up(_GOING_AWAY, f"this client answered no ping for {PING_TIMEOUT:g} s")
         self.depart()
 
-    async def _send_all(self, client: Client) -> None:
+    async def _send_all(self, subscriber: Subscriber) -> None:
         """A message leaves the inbox once it has been written whole, or else stays for a reconnect."""
         with contextlib.suppress(StreamClosedError):
-            while message := await client.peek():
-                if client.missed:
-                    await self._write(client, self._gap_notice(client, message))
-                    client.missed = 0
-                await self._write(client, message)
-                if await client.peek():  # unless it has been dropped meanwhile
-                    client.take()
+            while message := await subscriber.peek():
+                if subscriber.missed:
+                    await self._write(subscriber, self._gap_notice(subscriber, message))
+                    subscriber.missed = 0
+                await self._write(subscriber, message)
+                if await subscriber.peek():  # unless it has been dropped meanwhile
+                    subscriber.take()
 
-    def _gap_notice(self, client: Client, next_message: Message) -> Message:
-        text = f"[{client.missed} earlier messages were dropped: only so much is kept for a reconnect]"
-        return self.member.kernel.life.voice.notice(text, next_message.parent)
+    def _gap_notice(self, subscriber: Subscriber, next_message: Message) -> Message:
+        text = f"[{subscriber.missed} earlier messages were dropped: only so much is kept for a reconnect]"
+        return self.managed.kernel.process.messages.notice(text, next_message.parent)
 
-    async def _write(self, client: Client, message: Message) -> None:
+    async def _write(self, subscriber: Subscriber, message: Message) -> None:
         socket = self.ws_connection
         if not isinstance(socket, Fragmenting):
             raise StreamClosedError
         is_v1 = bool(socket.selected_subprotocol)
         pieces, binary = (framing.v1_pieces(message), True) if is_v1 else framing.legacy_pieces(message)
-        await socket.send(pieces, binary=binary, on_progress=client.note_progress)
+        await socket.send(pieces, binary=binary, on_progress=subscriber.note_progress)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from warmcell.errors import LimitExceeded
-from warmcell.kernel.clients import Client, Clients, id_for
+from warmcell.kernel.subscribers import Subscriber, Subscribers, id_for
 
 MAX_CONNECTED = 64
 MAX_AWAY = 4  # sessions for which output is kept; the one that left first is forgotten first
@@ -12,21 +12,21 @@ Evict = Callable[[], None]  # closes a WebSocket, which then calls `leave`
 
 
 class Connections:
-    def __init__(self, clients: Clients) -> None:
-        self._clients = clients
-        self._connected: dict[Client, tuple[str, Evict]] = {}
-        self._away: dict[str, Client] = {}
+    def __init__(self, subscribers: Subscribers) -> None:
+        self._subscribers = subscribers
+        self._connected: dict[Subscriber, tuple[str, Evict]] = {}
+        self._away: dict[str, Subscriber] = {}
 
     @property
     def count(self) -> int:
         return len(self._connected)
 
     @property
-    def connected(self) -> list[Client]:
+    def connected(self) -> list[Subscriber]:
         return list(self._connected)
 
     @property
-    def away(self) -> list[Client]:
+    def away(self) -> list[Subscriber]:
         return list(self._away.values())
 
     @property
@@ -36,11 +36,11 @@ class Connections:
     def expect(self, sessions: list[str]) -> None:
         """Keep output for sessions that an earlier gateway had."""
         for session in sessions:
-            self._away[session] = client = self._new_client(session)
-            client.set_away(True)
+            self._away[session] = subscriber = self._new_subscriber(session)
+            subscriber.set_away(True)
 
-    def _new_client(self, session: str) -> Client:
-        return self._clients.add(id_for(session) if session else None)
+    def _new_subscriber(self, session: str) -> Subscriber:
+        return self._subscribers.add(id_for(session) if session else None)
 
     def check_room(self) -> None:
         if self.count >= MAX_CONNECTED:
@@ -48,22 +48,22 @@ class Connections:
                 f"a kernel may have {MAX_CONNECTED} connections; close one first", "connections"
             )
 
-    def join(self, session: str, evict: Evict) -> Client:
+    def join(self, session: str, evict: Evict) -> Subscriber:
         # A session that dials again has lost its first connection, though we may not have noticed.
         for other, evict_other in list(self._connected.values()):
             if session and other == session:
                 evict_other()
-        client = self._away.pop(session, None) or self._new_client(session)
-        client.set_away(False)
-        self._connected[client] = (session, evict)
-        return client
+        subscriber = self._away.pop(session, None) or self._new_subscriber(session)
+        subscriber.set_away(False)
+        self._connected[subscriber] = (session, evict)
+        return subscriber
 
-    def leave(self, client: Client) -> None:
-        session, _ = self._connected.pop(client)
-        if not session or client.closed:
-            client.drop("the client left")
+    def leave(self, subscriber: Subscriber) -> None:
+        session, _ = self._connected.pop(subscriber)
+        if not session or subscriber.closed:
+            subscriber.drop("the client left")
             return
-        client.set_away(True)
-        self._away[session] = client
+        subscriber.set_away(True)
+        self._away[session] = subscriber
         if len(self._away) > MAX_AWAY:
             self._away.pop(next(iter(self._away))).drop("the client left")

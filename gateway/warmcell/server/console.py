@@ -4,7 +4,7 @@ import importlib.resources
 from pathlib import Path
 
 from warmcell.errors import NotFound
-from warmcell.image import tools
+from warmcell.image import toolchain
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 
@@ -54,7 +54,7 @@ class Static(_Console):
     @operation("A script or a style sheet of the console's", Access.ANYONE, "text/javascript", "text/css")
     def get(self, filename: str) -> None:
         files = {path.name: path for path in _frontend().iterdir() if path.suffix in (".js", ".css")}
-        if toolbox := tools.find(self.gateway.settings.home):
+        if toolbox := toolchain.find(self.gateway.settings.home):
             files |= {
                 name: toolbox / "usr/share/javascript/codemirror" / path for name, path in _EDITOR.items()
             }

@@ -4,13 +4,14 @@ import asyncio
 
 from tornado.iostream import StreamClosedError
 
-from warmcell import models, waiting
+from warmcell import models
+from warmcell._util import aio
+from warmcell._util.units import MIB
 from warmcell.errors import WarmcellError
 from warmcell.kernel import files
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 from warmcell.workspace import Change, Entry
-from warmcell_guest.wire import MIB
 
 BYTES = "application/octet-stream"
 UPLOAD_TIMEOUT = 60.0  # seconds that an upload may send nothing
@@ -24,32 +25,32 @@ class Refresh(Handler):
         takes=models.Refresh,
     )
     async def post(self, id: str) -> None:
-        await files.refresh(self.member.kernel, self.body(models.Refresh))
+        await files.refresh(self.managed.kernel, self.body(models.Refresh))
         self.reply()
 
 
 class Changes(Handler):
     @operation("Take the next of the files that a kernel has written", Access.KERNEL, list[Change])
     async def post(self, id: str) -> None:
-        self.reply(await files.changed(self.member.kernel, "share"))
+        self.reply(await files.changed(self.managed.kernel, "share"))
 
 
 class Files(Handler):
-    body_patience = None
+    body_timeout = None
     _upload: files.Upload | None = None
     _failure: WarmcellError | None = None
     _silence: asyncio.TimerHandle | None = None
 
     @property
     def max_body(self) -> int:
-        return self.member.kernel.template.size.disk_mib * MIB
+        return self.managed.kernel.template.size.disk_mib * MIB
 
     @operation("Read a file, or list a folder", Access.KERNEL, BYTES, list[Entry], action="read file")
     async def get(self, id: str, path: str) -> None:
-        download = files.Download(self.member.kernel, path)
+        download = files.Download(self.managed.kernel, path)
         try:
             if (size := await download.open()) is None:
-                self.reply(await files.entries(self.member.kernel, path))
+                self.reply(await files.entries(self.managed.kernel, path))
                 return
             # Whatever the guest has named it, a browser must not show it as our page.
             self.set_header("Content-Type", BYTES)
@@ -71,12 +72,12 @@ class Files(Handler):
 
     @operation("Remove a file, or a folder and all in it", Access.KERNEL, status=204, action="remove file")
     async def delete(self, id: str, path: str) -> None:
-        await files.remove(self.member.kernel, path)
+        await files.remove(self.managed.kernel, path)
         self.reply()
 
     async def begin(self) -> None:
         if self.request.method == "PUT":
-            self._upload = upload = files.Upload(self.member.kernel, self.path_kwargs["path"])
+            self._upload = upload = files.Upload(self.managed.kernel, self.path_kwargs["path"])
             await upload.open()
         self._expect_more(True)
 
@@ -119,4 +120,4 @@ class Files(Handler):
     def _close_upload(self) -> None:
         if upload := self._upload:
             self._upload = None
-            waiting.spawn(upload.close())
+            aio.spawn(upload.close())

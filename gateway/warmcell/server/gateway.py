@@ -6,33 +6,33 @@ from collections.abc import AsyncIterator
 
 from warmcell import models
 from warmcell.errors import NotFound
-from warmcell.fleet import view
-from warmcell.fleet.audit import Audit
-from warmcell.fleet.fleet import Fleet, fleet_in
-from warmcell.fleet.member import Member
-from warmcell.fleet.tokens import Token, Tokens
 from warmcell.image import images
-from warmcell.jupyter import kernelspec
+from warmcell.manager import view
+from warmcell.manager.host import HostKernels, open_host
+from warmcell.manager.managed import ManagedKernel
+from warmcell.protocol import kernelspec
+from warmcell.server.audit_log import Audit
 from warmcell.server.backlog import Backlog
-from warmcell.server.callers import Callers
 from warmcell.server.connections import Connections
+from warmcell.server.inflight import InFlight
+from warmcell.server.tokens import Token, Tokens
 from warmcell.settings import Settings
 
 
 class Gateway:
-    def __init__(self, fleet: Fleet, tokens: Tokens, callers: Callers, audit: Audit) -> None:
-        self.settings = fleet.settings
-        self.fleet = fleet
+    def __init__(self, manager: HostKernels, tokens: Tokens, in_flight: InFlight, audit: Audit) -> None:
+        self.settings = manager.settings
+        self.manager = manager
         self.tokens = tokens
-        self.callers = callers
+        self.in_flight = in_flight
         self.audit = audit
         self.opening: dict[tuple[str, str], asyncio.Event] = {}  # sessions on their way, by owner and path
-        self._connections: dict[Member, Connections] = {}
+        self._connections: dict[ManagedKernel, Connections] = {}
         self.backlog = Backlog(self._connections)
-        fleet.on_removal = self._forget
-        for member in fleet.members.values():
-            if member.record.interrupted:
-                self.connections(member).expect(member.record.listeners)
+        manager.on_removal = self._forget
+        for managed in manager.kernels.values():
+            if managed.record.interrupted:
+                self.connections(managed).expect(managed.record.listeners)
 
     @property
     def default_kernelspec(self) -> str:
@@ -47,36 +47,38 @@ class Gateway:
             raise NotFound(f"there is no kernelspec {name[:100]!r}; this gateway has {', '.join(known)}")
         return known[name]
 
-    def kernels(self, caller: Token) -> list[Member]:
+    def kernels(self, caller: Token) -> list[ManagedKernel]:
         return [
-            member for id, member in self.fleet.members.items() if caller.reaches(member.record.owner, id)
+            managed
+            for id, managed in self.manager.kernels.items()
+            if caller.reaches(managed.record.owner, id)
         ]
 
-    def kernel(self, caller: Token, id: str) -> Member:
-        return self.fleet.member(id, lambda member: caller.reaches(member.record.owner, id))
+    def kernel(self, caller: Token, id: str) -> ManagedKernel:
+        return self.manager.managed(id, lambda managed: caller.reaches(managed.record.owner, id))
 
-    async def create_kernel(self, caller: Token, wanted: models.NewKernel) -> Member:
+    async def create_kernel(self, caller: Token, wanted: models.NewKernel) -> ManagedKernel:
         image = self.image_for(wanted.name or self.default_kernelspec)
-        return await self.fleet.create(caller.owner, image, wanted)
+        return await self.manager.create(caller.owner, image, wanted)
 
-    def connections(self, member: Member) -> Connections:
-        if member not in self._connections:
-            self._connections[member] = Connections(member.kernel.clients)
-        return self._connections[member]
+    def connections(self, managed: ManagedKernel) -> Connections:
+        if managed not in self._connections:
+            self._connections[managed] = Connections(managed.kernel.subscribers)
+        return self._connections[managed]
 
-    def model(self, member: Member) -> models.KernelModel:
+    def model(self, managed: ManagedKernel) -> models.KernelModel:
         return view.kernel_model(
-            member, self._connections[member].count if member in self._connections else 0
+            managed, self._connections[managed].count if managed in self._connections else 0
         )
 
     def note_listeners(self) -> None:
-        for member, connections in self._connections.items():
-            member.record.listeners = connections.sessions
+        for managed, connections in self._connections.items():
+            managed.record.listeners = connections.sessions
 
-    def _forget(self, member: Member, why: str) -> None:
-        self._connections.pop(member, None)
+    def _forget(self, managed: ManagedKernel, why: str) -> None:
+        self._connections.pop(managed, None)
         if why == "expired":
-            self.audit.record("expire", member.record.id, owner=member.record.owner)
+            self.audit.record("expire", managed.record.id, owner=managed.record.owner)
 
 
 @contextlib.asynccontextmanager
@@ -85,10 +87,12 @@ async def open_gateway(settings: Settings, admin_token: str) -> AsyncIterator[Ga
         folder = settings.state_folder
         tokens = stack.enter_context(contextlib.closing(Tokens(folder, admin_token)))
         audit = stack.enter_context(contextlib.closing(Audit(folder)))
-        callers = stack.enter_context(contextlib.closing(Callers(tokens)))
-        gateway = Gateway(await stack.enter_async_context(fleet_in(folder, settings)), tokens, callers, audit)
+        in_flight = stack.enter_context(contextlib.closing(InFlight(tokens)))
+        gateway = Gateway(
+            await stack.enter_async_context(open_host(folder, settings)), tokens, in_flight, audit
+        )
         stack.callback(gateway.backlog.close)
         stack.callback(gateway.note_listeners)
         tokens.open()  # only now, as loading the fleet may have replaced a damaged database
-        gateway.fleet.thaw()
+        gateway.manager.resume_interrupted()
         yield gateway

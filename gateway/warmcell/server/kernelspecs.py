@@ -3,8 +3,8 @@
 import mimetypes
 
 from warmcell.errors import NotFound
-from warmcell.jupyter import kernelspec
 from warmcell.models import KernelspecList, KernelspecModel
+from warmcell.protocol import kernelspec
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 

@@ -4,8 +4,8 @@ import json
 import logging
 import sys
 
-from warmcell import text
-from warmcell.message import timestamp
+from warmcell._util import text
+from warmcell.protocol.message import timestamp
 
 
 class _Json(logging.Formatter):

@@ -9,7 +9,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Access(enum.IntEnum):
-    """Each includes those after it."""
+    """Who may call a route. Each level includes those before it."""
 
     ANYONE = 0
     KERNEL = 1  # a token that was minted for one kernel

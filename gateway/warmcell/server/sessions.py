@@ -5,9 +5,9 @@ import uuid
 from collections.abc import Iterator
 
 from warmcell import models
+from warmcell.bundle.records import Session
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
-from warmcell.fleet.member import Member
-from warmcell.fleet.records import Session
+from warmcell.manager.managed import ManagedKernel
 from warmcell.models import SessionFields, SessionModel
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
@@ -16,25 +16,25 @@ MAX_SESSIONS = 64  # for one kernel
 
 
 class _Sessions(Handler):
-    def visible(self) -> Iterator[tuple[Member, Session]]:
-        for member in [] if self.caller.kernel else self.gateway.kernels(self.caller):
-            for session in member.record.sessions:
-                if self.caller.reaches(session.owner, member.record.id):
-                    yield member, session
+    def visible(self) -> Iterator[tuple[ManagedKernel, Session]]:
+        for managed in [] if self.caller.kernel else self.gateway.kernels(self.caller):
+            for session in managed.record.sessions:
+                if self.caller.reaches(session.owner, managed.record.id):
+                    yield managed, session
 
-    def model(self, member: Member, session: Session) -> SessionModel:
+    def model(self, managed: ManagedKernel, session: Session) -> SessionModel:
         notebook = {"path": session.path, "name": session.name} if session.type == "notebook" else None
         return SessionModel(
-            session.id, session.path, session.name, session.type, self.gateway.model(member), notebook
+            session.id, session.path, session.name, session.type, self.gateway.model(managed), notebook
         )
 
-    async def kernel_for(self, choice: models.KernelChoice) -> Member:
+    async def kernel_for(self, choice: models.KernelChoice) -> ManagedKernel:
         if not choice.id:
             wanted = models.NewKernel(name=choice.name)
             return await self.unless_hung_up(self.gateway.create_kernel(self.caller, wanted))
-        if len((member := self.gateway.kernel(self.caller, choice.id)).record.sessions) >= MAX_SESSIONS:
+        if len((managed := self.gateway.kernel(self.caller, choice.id)).record.sessions) >= MAX_SESSIONS:
             raise LimitExceeded(f"a kernel may have {MAX_SESSIONS} sessions; delete one first", "sessions")
-        return member
+        return managed
 
 
 class Sessions(_Sessions):
@@ -61,27 +61,27 @@ class Sessions(_Sessions):
         opening[key] = asyncio.Event()
         try:
             found = next((found for found in self.visible() if (found[1].owner, found[1].path) == key), None)
-            self.member, session = found or await self._create(body, body.path)
+            self.managed, session = found or await self._create(body, body.path)
         finally:
             opening.pop(key).set()
         self.set_header("Location", f"{self.gateway.settings.base_path}/api/sessions/{session.id}")
-        self.reply(self.model(self.member, session))
+        self.reply(self.model(self.managed, session))
 
-    async def _create(self, body: SessionFields, path: str) -> tuple[Member, Session]:
-        member = await self.kernel_for(body.kernel or models.KernelChoice())
+    async def _create(self, body: SessionFields, path: str) -> tuple[ManagedKernel, Session]:
+        managed = await self.kernel_for(body.kernel or models.KernelChoice())
         session = Session(
             str(uuid.uuid4()), self.caller.owner, path, body.name or "", body.type or "notebook"
         )
-        member.record.sessions.append(session)
-        await member.save()
-        return member, session
+        managed.record.sessions.append(session)
+        await managed.save()
+        return managed, session
 
 
 class OneSession(_Sessions):
     @operation("Describe a session", Access.KERNEL, SessionModel)
     def get(self, session: str) -> None:
         found = self._find(session)
-        self.reply(self.model(self.member, found))
+        self.reply(self.model(self.managed, found))
 
     @operation(
         "Rename a session, or give it another kernel",
@@ -93,14 +93,14 @@ class OneSession(_Sessions):
     async def patch(self, session: str) -> None:
         found, body = self._find(session), self.body(SessionFields)
         if body.kernel and (body.kernel.id or body.kernel.name):
-            previous, self.member = self.member, await self.kernel_for(body.kernel)
-            self.member.record.sessions.append(found)
+            previous, self.managed = self.managed, await self.kernel_for(body.kernel)
+            self.managed.record.sessions.append(found)
             await self._detach(found, previous)
         for field in ("path", "name", "type"):
             if (value := getattr(body, field)) is not None:
                 setattr(found, field, value)
-        await self.member.save()
-        self.reply(self.model(self.member, found))
+        await self.managed.save()
+        self.reply(self.model(self.managed, found))
 
     @operation(
         "Delete a session, and its kernel if no other has it",
@@ -110,17 +110,17 @@ class OneSession(_Sessions):
     )
     async def delete(self, session: str) -> None:
         found = self._find(session)
-        await self._detach(found, self.member)
+        await self._detach(found, self.managed)
         self.reply()
 
     def _find(self, id: str) -> Session:
-        for member, session in self.visible():
+        for managed, session in self.visible():
             if session.id == id:
-                self.member = member
+                self.managed = managed
                 return session
         raise NotFound(f"there is no session {id[:100]!r}; GET /api/sessions lists them")
 
-    async def _detach(self, session: Session, member: Member) -> None:
-        if session in member.record.sessions:
-            member.record.sessions.remove(session)
-        await (member.save() if member.record.sessions else self.gateway.fleet.delete(member))
+    async def _detach(self, session: Session, managed: ManagedKernel) -> None:
+        if session in managed.record.sessions:
+            managed.record.sessions.remove(session)
+        await (managed.save() if managed.record.sessions else self.gateway.manager.delete(managed))

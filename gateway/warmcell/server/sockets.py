@@ -9,9 +9,9 @@ from typing import Any
 
 from tornado import httpserver, iostream, netutil, websocket
 
-from warmcell import waiting
+from warmcell._util import aio
+from warmcell._util.units import KIB
 from warmcell.errors import LimitExceeded
-from warmcell_guest.wire import KIB
 
 MAX_CONNECTIONS = 4096
 SEND_TIMEOUT = 300.0  # seconds that a peer may take none of what we have sent it
@@ -40,7 +40,7 @@ class Server(httpserver.HTTPServer):
             with contextlib.suppress(OSError):  # it has gone already
                 self.handle_stream(self._stream(connection, tls), address)
 
-        return waiting.repeat(accept, "accept a connection", max_delay=waiting.RETRY_DELAY)
+        return aio.repeat(accept, "accept a connection", max_delay=aio.RETRY_DELAY)
 
     def _stream(self, connection: socket.socket, tls: ssl.SSLContext | None) -> iostream.IOStream:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -71,7 +71,7 @@ def linger(stream: iostream.IOStream) -> None:
         with contextlib.suppress(OSError):
             twin = socket.fromfd(stream.socket.fileno(), stream.socket.family, socket.SOCK_STREAM)
             twin.setblocking(False)
-            task = waiting.spawn(drain(twin))
+            task = aio.spawn(drain(twin))
             _lingering.add(task)
             task.add_done_callback(_lingering.discard)
 

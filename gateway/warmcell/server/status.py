@@ -19,16 +19,16 @@ class Health(Handler):
 class Metrics(Handler):
     @operation("Metrics for Prometheus", Access.ADMIN, "text/plain")
     def get(self) -> None:
-        fleet, members = self.gateway.fleet, self.gateway.fleet.members.values()
-        counts = collections.Counter(member.kernel.state for member in members)
+        manager, kernels = self.gateway.manager, self.gateway.manager.kernels.values()
+        counts = collections.Counter(managed.kernel.state for managed in kernels)
         for state in State:
-            fleet.metrics.kernels.labels(state.value).set(counts[state])
-        fleet.metrics.spares.set(len(fleet.pool))
-        fleet.metrics.warm_spares.set(fleet.pool.warm)
-        fleet.metrics.stored.set(sum(member.stored_bytes for member in members))
-        fleet.metrics.replay.set(self.gateway.backlog.replay_bytes)
+            manager.metrics.kernels.labels(state.value).set(counts[state])
+        manager.metrics.spares.set(len(manager.pool))
+        manager.metrics.warm_spares.set(manager.pool.warm)
+        manager.metrics.stored.set(sum(managed.stored_bytes for managed in kernels))
+        manager.metrics.replay.set(self.gateway.backlog.replay_bytes)
         self.set_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-        self.finish(prometheus_client.generate_latest(fleet.metrics.registry))
+        self.finish(prometheus_client.generate_latest(manager.metrics.registry))
 
 
 class Schema(Handler):

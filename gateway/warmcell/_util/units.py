@@ -1,0 +1,3 @@
+"""Sizes in bytes."""
+
+KIB, MIB = 1 << 10, 1 << 20

@@ -1,0 +1,1 @@
+"""Shares the folder beside a notebook with its kernel."""

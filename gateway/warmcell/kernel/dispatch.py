@@ -1,0 +1,80 @@
+"""Takes clients' messages into a kernel. Each runs exactly once, or is refused with an error reply."""
+
+import contextlib
+import dataclasses
+
+import msgspec
+
+from warmcell.errors import InvalidInput, LimitExceeded, WarmcellError
+from warmcell.kernel.kernel import RESTART_GRACE, Kernel
+from warmcell.kernel.lifecycle import State
+from warmcell.kernel.subscribers import Subscriber
+from warmcell.protocol.activity import POLLS
+from warmcell.protocol.message import Message
+from warmcell_guest.shared import wire
+from warmcell_guest.shared.wire import Lane
+
+MEMORY_LOST = (
+    "This kernel's memory was lost, because its gateway ended without suspending it, or a resume failed. "
+    "Its variables are gone; the files in /workspace are as they were last written to disk."
+)
+
+
+class _Options(msgspec.Struct):
+    restart: bool = False
+    silent: bool = False
+
+
+async def send(kernel: Kernel, subscriber: Subscriber, message: Message) -> None:
+    """Waits while the guest or the client is behind, and does not fail."""
+    message = dataclasses.replace(message, route=[subscriber.id, *message.route])
+    if message.lane is not Lane.STDIN:  # an answer adds nothing to the inbox, and a cell is waiting for it
+        await subscriber.room()
+    try:
+        if message.type == "shutdown_request":
+            restart = message.read(_Options).restart
+            kernel.deliver(*kernel.process.messages.acknowledge_shutdown(message, restart))
+            await kernel.shut_down(RESTART_GRACE if restart else 0)
+        else:
+            await _forward(kernel, message)
+    except WarmcellError as error:
+        kernel.deliver(*kernel.process.messages.refuse(message, error))
+
+
+async def _forward(kernel: Kernel, message: Message) -> None:
+    parts = message.to_parts()
+    if message.lane is Lane.IOPUB:
+        raise InvalidInput("clients cannot publish on iopub")
+    if not wire.fits(message.lane, parts):
+        limit = wire.MAX_MESSAGE[message.lane] // wire.MIB
+        raise LimitExceeded(f"a message may hold {limit} MiB and {wire.MAX_PARTS} buffers; send less at once")
+    link = kernel.process.link
+    if not link.has_room(message.lane):
+        await kernel.resume()
+        await link.changes.until(lambda: link.has_room(message.lane) or link.fault)
+    async with kernel.held() as wake:
+        if message.type in POLLS and _answers_poll(kernel, message):
+            kernel.deliver(*kernel.process.messages.answer_poll(message, kernel.process.activity))
+            return
+        await wake()
+        process = kernel.process
+        process.activity.sending(message)
+        process.link.send(message.lane, parts)
+        if (kernel.memory_lost or process.waiting_for) and _shows_output(message):
+            if kernel.memory_lost:
+                kernel.memory_lost = False
+                kernel.deliver(process.messages.notice(MEMORY_LOST, message.header))
+            if process.waiting_for:
+                kernel.deliver(process.messages.paused(process.waiting_for, message.header))
+
+
+def _shows_output(request: Message) -> bool:
+    with contextlib.suppress(InvalidInput):  # it has been sent, and so must not be refused too
+        return request.type == "execute_request" and not request.read(_Options).silent
+    return False
+
+
+def _answers_poll(kernel: Kernel, poll: Message) -> bool:
+    """Clients also use a poll to wait for earlier requests, so it must not overtake any."""
+    is_same_as_guests = poll.type == "kernel_info_request" and not kernel.process.activity.pending
+    return kernel.state is State.SUSPENDED or is_same_as_guests

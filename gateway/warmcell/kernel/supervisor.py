@@ -1,0 +1,45 @@
+"""What a Kernel needs from whoever holds many of them."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from warmcell._util import aio
+from warmcell.bundle.layout import SnapshotInfo
+
+
+class Supervisor:
+    """This one is for a kernel that stands alone: there is always room, and nothing is recorded."""
+
+    restarts = False  # whether it would restart the kernel, if that died now
+
+    async def admit(self) -> None:
+        """Called before the kernel has a VM. Wait for room, or raise. Idempotent."""
+
+    def dismiss(self) -> None:
+        """Called when it no longer has one. Idempotent."""
+
+    def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Entered around each start and resume, so that a crowd of them can be made to queue."""
+        return contextlib.nullcontext()
+
+    async def keep(self, snapshot: SnapshotInfo) -> None:
+        """Called when it has a new snapshot, which is kept only if this succeeds."""
+
+    async def remove(self, folder: Path) -> None:
+        """Called once it has been stopped, to remove its files."""
+        await aio.in_thread(shutil.rmtree, folder, True)
+
+    def observe(self, step: str, seconds: float) -> None:
+        """Called after each start, resume, suspend and execute."""
+
+    def charge(self, cpu_seconds: float) -> None:
+        """Called with what each of its VMMs has used, as that ends."""
+
+    @contextlib.contextmanager
+    def timing(self, step: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.observe(step, time.monotonic() - start)

@@ -1,0 +1,205 @@
+"""The Firecracker backend: three disks, a vsock device that ends in a Unix socket, and nothing else."""
+
+import asyncio
+import contextlib
+import os
+import re
+import socket
+import stat
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+
+from warmcell._util import aio, sparse
+from warmcell.errors import HostError, MachineError
+from warmcell.machine import kvm, vsock
+from warmcell.machine.base import (
+    DISKS,
+    INITRD,
+    LINUX,
+    MAX_DEVICE_STATE,
+    MEMORY,
+    ROOTFS,
+    TIMEOUT,
+    Backend,
+    Hardware,
+    Machine,
+    MachineState,
+)
+from warmcell.machine.firecracker.api import API_SOCKET, DEVICE_STATE, RUN, VSOCK_SOCKET, Api
+from warmcell.machine.jail import Confinement, Jail
+from warmcell.machine.memory import MappedMemory
+from warmcell_guest.shared.wire import VSOCK_PORT
+
+# 1.16.0 can leave vsock dead after a restore. Before it, a new connection could overtake the reset
+# that a snapshot queues, and be cut by it.
+OLDEST = (1, 16, 1)
+
+_PROGRAM = "/vm/firecracker"
+
+
+async def version_of(tools: Path, program: Path) -> str:
+    """Raises HostError for a program that we cannot use."""
+    jail = await Jail.start([_PROGRAM, "--version"], Confinement(tools / "usr", {_PROGRAM: program}))
+    try:
+        await asyncio.wait_for(jail.wait(), TIMEOUT)
+    except TimeoutError:
+        pass
+    finally:
+        await jail.kill()
+    if not (found := re.match(r"Firecracker v((\d+)\.(\d+)\.(\d+)\S*)", jail.log)):
+        raise HostError(f"it does not say that it is Firecracker ({jail.last_words(2)})")
+    if tuple(map(int, found.groups()[1:])) < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise HostError(f"version {found[1]} can lose vsock across a snapshot; use {oldest} or later")
+    return found[1]
+
+
+class FirecrackerMachine(Machine):
+    """Its sockets and device state are in RUN, which it can write. So we follow no link in there."""
+
+    vmm = "Firecracker"
+
+    def __init__(self, jail: Jail, hardware: Hardware, *, booted: bool) -> None:
+        super().__init__(jail, hardware)
+        self.memory = MappedMemory(jail.pid, hardware)
+        self._booted = booted  # then its memory is anonymous, and only Firecracker can write it out
+        self._api: Api | None = None
+
+    async def connect(self) -> None:
+        """Firecracker takes no inherited socket, so this polls for its own."""
+        async with self._talking(), asyncio.timeout(TIMEOUT):
+            while not self._api:
+                with socket.socket(socket.AF_UNIX) as connection:
+                    try:
+                        self._connect(connection, API_SOCKET)
+                        self._api = Api(connection.dup())
+                    except OSError:
+                        if self.jail.ended:
+                            raise
+                        await asyncio.sleep(0.002)
+
+    async def tell(self, request: Callable[[Api], None]) -> None:
+        assert self._api is not None
+        async with self._talking():
+            await aio.in_thread(request, self._api)
+
+    async def load(self, state: MachineState) -> None:
+        async with self._talking():
+            with self._path(DEVICE_STATE).open("xb") as file:
+                os.fchmod(file.fileno(), 0o444)
+                file.write(state.devices)
+        await self.tell(Api.load)
+        # Unlike QEMU's, its devices do not look at their rings until the guest runs.
+        if state.pages:
+            await aio.in_thread(self.memory.write, state.pages)
+
+    async def open_link(self, timeout: float = TIMEOUT) -> socket.socket:
+        async def knock(connection: socket.socket) -> None:
+            self._connect(connection, VSOCK_SOCKET)
+            connection.send(b"CONNECT %d\n" % VSOCK_PORT)
+            # "OK <port>\n", a byte at a time: the agent's answer is right behind it.
+            for _ in range(32):
+                if await asyncio.get_running_loop().sock_recv(connection, 1) in (b"\n", b""):
+                    return
+
+        return await vsock.dial(socket.AF_UNIX, knock, self.jail, timeout)
+
+    async def snapshot(self) -> MachineState:
+        async with self._talking():
+            self._path(DEVICE_STATE).unlink(missing_ok=True)
+            await self.tell(lambda api: api.save(with_memory=self._booted))
+            with self._pinned(DEVICE_STATE, stat.S_IFREG) as path, open(path, "rb") as file:
+                devices = file.read(MAX_DEVICE_STATE)
+        return MachineState(
+            devices, sparse.read(self.hardware.memory) if self._booted else self.memory.changed_pages()
+        )
+
+    def freed_bytes(self) -> int:
+        return self.memory.freed_bytes()
+
+    async def proceed(self) -> None:
+        await self.tell(Api.resume)
+
+    async def kill(self) -> None:
+        try:
+            await super().kill()
+        finally:
+            if self._api:
+                self._api.close()
+
+    def _path(self, name: str) -> Path:
+        if self.jail.ended:  # its process id may be another's by now
+            raise ProcessLookupError("it exited")
+        return Path(f"/proc/{self.jail.pid}/root{RUN}/{name}")
+
+    @contextlib.contextmanager
+    def _pinned(self, name: str, kind: int) -> Iterator[str]:
+        """A short path that leads to this file, whatever becomes of its name."""
+        descriptor = os.open(self._path(name), os.O_PATH | os.O_NOFOLLOW)
+        try:
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) != kind:
+                raise MachineError(f"Firecracker has put something else in the place of its {name} file")
+            yield f"/proc/self/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
+
+    def _connect(self, connection: socket.socket, name: str) -> None:
+        connection.setblocking(False)
+        with self._pinned(name, stat.S_IFSOCK) as path:
+            connection.connect(path)
+
+    @contextlib.asynccontextmanager
+    async def _talking(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise await self.failure(error) from error
+
+
+class Firecracker(Backend):
+    name = "firecracker"
+    accelerator = "kvm"
+    transport = "vsock"
+
+    def __init__(self, tools: Path, program: Path, version: str) -> None:
+        super().__init__(tools, version)
+        self.program = program
+
+    @property
+    def compatibility(self) -> dict[str, str]:
+        return {**super().compatibility, "program": self.program.parent.name}
+
+    async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
+        async with self._launched(hardware, {LINUX: self.tools / "vmlinux", INITRD: initrd}) as machine:
+            await machine.tell(lambda api: api.boot(hardware.size))
+            return machine
+
+    async def restore(self, hardware: Hardware, state: MachineState) -> Machine:
+        async with self._launched(hardware, {}) as machine:
+            await machine.load(state)
+            return machine
+
+    @contextlib.asynccontextmanager
+    async def _launched(self, hardware: Hardware, boot: dict[str, Path]) -> AsyncIterator[FirecrackerMachine]:
+        """A machine with no guest yet, which is killed if the block fails."""
+        read_only = {_PROGRAM: self.program, ROOTFS: hardware.rootfs, **boot}
+        writable = dict(zip(DISKS, hardware.disks, strict=True))
+        (writable if boot else read_only)[MEMORY] = hardware.memory
+        jail = await Jail.start(
+            [_PROGRAM, "--api-sock", f"{RUN}/{API_SOCKET}", "--level", "Warning"],
+            Confinement(
+                self.tools / "usr",
+                read_only,
+                writable,
+                devices=[kvm.DEVICE],
+                tmpfs={RUN: MAX_DEVICE_STATE},
+                limits=hardware.limits,
+            ),
+        )
+        machine = FirecrackerMachine(jail, hardware, booted=bool(boot))
+        try:
+            await machine.connect()
+            yield machine
+        except BaseException:
+            await machine.kill()
+            raise

@@ -1,0 +1,1 @@
+"""The QEMU backend, with KVM or with emulation."""

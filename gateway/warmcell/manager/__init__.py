@@ -1,0 +1,1 @@
+"""Many kernels on one host: their records, limits, spares and housekeeping."""

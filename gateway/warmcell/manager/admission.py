@@ -1,0 +1,175 @@
+"""The limits on what kernels use, for each owner and in total.
+
+A running VM counts with all that it may come to use: its memory, and on disk a full /workspace and a
+snapshot that does not compress. So a limit holds whatever kernels do, and never stops a suspend.
+Admission is made by suspending whichever kernel has been idle the longest.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+from warmcell._util import aio
+from warmcell._util.units import MIB
+from warmcell.errors import LimitExceeded, Unavailable, WarmcellError
+from warmcell.image.template import Template
+from warmcell.kernel import idle
+from warmcell.kernel.lifecycle import State
+from warmcell.manager.start_queue import StartQueue
+from warmcell.settings import Settings
+
+if TYPE_CHECKING:
+    from warmcell.manager.managed import ManagedKernel
+
+TIMEOUT = 5.0  # seconds that a request waits while every kernel is busy
+
+_EVICTION_TIMEOUT = 15.0  # then a guest that is slow to suspend is passed over
+_CPU_SAMPLE_TIME = 0.15  # seconds of watching a kernel for work in the background
+
+
+class Reservation(NamedTuple):
+    """Each field but the first is limited by the settings `max_FIELD` and `owner_max_FIELD`."""
+
+    owner: str
+    running: int = 0
+    memory_mib: int = 0
+    stored_mib: float = 0
+
+    @classmethod
+    def of_vm(cls, owner: str, template: Template) -> "Reservation":
+        return cls(owner, 1, template.size.memory_mib, template.backend.most_stored_mib(template.size))
+
+
+class Admission:
+    def __init__(self, settings: Settings, kernels: Collection["ManagedKernel"]) -> None:
+        self.reservations: dict[ManagedKernel, Reservation] = {}
+        self.changes = aio.Notifier()
+        self.waiting = 0
+        self.starts = StartQueue(self._has_neighbours)
+        self._settings = settings
+        self._kernels = kernels
+        self._copies: list[Reservation] = []
+        self._leaving: set[ManagedKernel] = set()
+
+    def shortage(
+        self, reservation: Reservation, managed: "ManagedKernel | None" = None, *, at_best: bool = False
+    ) -> str | None:
+        """The setting that `claim` would exceed, in the place of what `member` has now.
+
+        With `at_best`, even if every kernel were suspended.
+        """
+        for prefix in ("owner_max_", "max_") if reservation.owner else ("max_",):
+            for field in Reservation._fields[1:]:
+                if (limit := getattr(self._settings, prefix + field)) and getattr(reservation, field):
+                    held = self._held(managed, with_vms=not at_best, with_files=field == "stored_mib")
+                    counted = (
+                        other for other in held if prefix == "max_" or other.owner == reservation.owner
+                    )
+                    if sum(getattr(other, field) for other in (reservation, *counted)) > limit:
+                        return prefix + field
+        return None
+
+    async def admit(self, managed: "ManagedKernel") -> None:
+        reservation = Reservation.of_vm(managed.record.owner, managed.kernel.template)
+        if self.reservations.get(managed) != reservation:  # a spare is admitted again for its owner
+            await self._make_room(reservation, managed)
+            self.reservations[managed] = reservation
+
+    def dismiss(self, managed: "ManagedKernel") -> None:
+        self.reservations.pop(managed, None)
+        self.changes.notify()
+
+    @contextlib.asynccontextmanager
+    async def copying(self, managed: "ManagedKernel") -> AsyncIterator[None]:
+        """Holds room for a copy of a kernel, until it is there to be measured."""
+        whole = Reservation.of_vm(managed.record.owner, managed.kernel.template)
+        await self._make_room(reservation := Reservation(whole.owner, stored_mib=whole.stored_mib), None)
+        self._copies.append(reservation)
+        try:
+            yield
+        finally:
+            self._copies.remove(reservation)
+
+    def _has_neighbours(self, owner: str) -> bool:
+        return any(reservation.owner not in (owner, "") for reservation in self.reservations.values())
+
+    def _held(
+        self, but: "ManagedKernel | None", *, with_vms: bool, with_files: bool
+    ) -> Iterable[Reservation]:
+        vms = self.reservations if with_vms else {}
+        yield from (reservation for managed, reservation in vms.items() if managed is not but)
+        yield from self._copies
+        for managed in self._kernels if with_files else ():
+            own = 0 if managed is but or managed in vms else managed.resting_bytes
+            yield Reservation(managed.record.owner, stored_mib=(own + managed.checkpoint_bytes) / MIB)
+
+    async def _make_room(self, reservation: Reservation, managed: "ManagedKernel | None") -> None:
+        """When this returns, the claim fits until the caller next awaits."""
+        deadline = time.monotonic() + TIMEOUT
+        self.waiting += 1
+        try:
+            while limit := self.shortage(reservation, managed):
+                if hopeless := self.shortage(reservation, managed, at_best=True):
+                    raise self._refusal(hopeless)  # before anyone has been suspended for nothing
+                is_own = limit.startswith("owner_")
+                rivals = [
+                    other
+                    for other, held in self.reservations.items()
+                    if not is_own or held.owner == reservation.owner
+                ]
+                eviction = aio.spawn(self._evict_one(rivals))
+                await asyncio.wait([eviction], timeout=_EVICTION_TIMEOUT)
+                if eviction.done() and eviction.result():
+                    continue
+                is_late = time.monotonic() > deadline
+                if (is_own or "stored" in limit or not rivals) and (
+                    is_late or self._leaving.isdisjoint(rivals)
+                ):
+                    raise self._refusal(limit)
+                if is_late:
+                    at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
+                    raise Unavailable(
+                        f"the gateway is at its {at_limit} and every kernel is busy; try again", limit
+                    )
+                await asyncio.sleep(0.05)
+        finally:
+            self.waiting -= 1
+            self.changes.notify()
+
+    def _refusal(self, limit: str) -> LimitExceeded:
+        at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
+        return LimitExceeded(f"this would go past the {at_limit}; stop a kernel, or raise the limit", limit)
+
+    async def _evict_one(self, rivals: list["ManagedKernel"]) -> bool:
+        for managed in sorted(
+            rivals, key=lambda rival: (not rival.is_spare, -rival.kernel.process.activity.quiet_for)
+        ):
+            if managed not in self.reservations:
+                return True
+            if (
+                managed not in self._leaving
+                and not managed.kernel.in_use
+                and not managed.kernel.process.waiting_for
+            ):
+                self._leaving.add(managed)
+                try:
+                    if await _evict(managed):
+                        return True
+                finally:
+                    self._leaving.remove(managed)
+        return False
+
+
+async def _evict(managed: "ManagedKernel") -> bool:
+    kernel = managed.kernel
+    if managed.is_spare:
+        await kernel.remove()
+        return True
+    with contextlib.suppress(WarmcellError):
+        if kernel.state is State.RUNNING and not await idle.is_computing(
+            kernel.cpu_seconds, _CPU_SAMPLE_TIME
+        ):
+            return not kernel.in_use and await kernel.suspend_if_idle(0)
+    return False

@@ -1,0 +1,121 @@
+"""Owners' tokens. Only digests are stored, and each use reads the database, so a change holds at once."""
+
+import hashlib
+import hmac
+import re
+import secrets
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from warmcell.errors import InvalidInput, LimitExceeded, NotFound
+from warmcell.storage.database import Database
+
+ADMIN = "admin"
+MAX_FOR_A_KERNEL = 100
+
+_OWNER = re.compile(r"\w[\w.@+-]{0,127}")
+
+
+class Token(msgspec.Struct, frozen=True):
+    """Who is calling."""
+
+    id: str
+    owner: str
+    admin: bool = False
+    created: float = 0
+    expires: float | None = None
+    kernel: str | None = None  # the only one that it reaches
+    parent: str | None = None  # the token that minted it, and that it ends with
+
+    def reaches(self, owner: str, kernel_id: str) -> bool:
+        return self.kernel == kernel_id if self.kernel else self.admin or self.owner == owner
+
+
+class Tokens:
+    def __init__(self, folder: Path, admin_token: str | None = None) -> None:
+        # A write waits for the disk, so it has a connection of its own, and may be made in a thread.
+        self._database, self._writer = Database(folder), Database(folder)
+        self._minting = threading.Lock()
+        self._admin_digest = _digest(admin_token) if admin_token else ""
+        # Its id changes with it, so that what it has minted ends when it is replaced.
+        salted = hashlib.scrypt(self._admin_digest.encode(), salt=bytes(folder), n=1024, r=8, p=1)
+        self._admin = Token(f"setting-{salted.hex()[:8]}", ADMIN, admin=True)
+
+    def close(self) -> None:
+        self._database.close()
+        self._writer.close()
+
+    def open(self) -> None:
+        """Connect now, so that a later shortage of descriptors does not lock the owners out."""
+        self._select("0")
+
+    def create(self, owner: str, *, admin: bool = False, expires_in: float | None = None) -> str:
+        if not _OWNER.fullmatch(owner):
+            raise InvalidInput(f"{owner!r} cannot name an owner; use up to 128 letters, digits and . _ @ + -")
+        if owner == ADMIN and not admin:
+            raise InvalidInput(
+                f"{ADMIN!r} owns the kernels of the `token` setting; add --admin, or choose another name"
+            )
+        now = time.time()
+        return self._insert(
+            Token(secrets.token_hex(6), owner, admin, now, now + expires_in if expires_in else None)
+        )
+
+    def mint(self, parent: Token, kernel_id: str, expires_in: float) -> tuple[str, Token]:
+        with self._minting:
+            now = time.time()
+            self._run("DELETE FROM tokens WHERE kernel IS NOT NULL AND expires < ?", now)
+            if len(self._run("SELECT id FROM tokens WHERE kernel = ?", kernel_id)) >= MAX_FOR_A_KERNEL:
+                raise LimitExceeded(
+                    f"a kernel may have {MAX_FOR_A_KERNEL} tokens; wait for one to expire", "tokens"
+                )
+            expires = min(now + expires_in, parent.expires or now + expires_in)
+            token = Token(secrets.token_hex(6), parent.owner, False, now, expires, kernel_id, parent.id)
+            return self._insert(token), token
+
+    def all(self) -> list[Token]:
+        return self._select("1 ORDER BY created")
+
+    def revoke(self, id: str) -> None:
+        if not self._select("id = ?", id):
+            raise NotFound("there is no token with that id; `warmcell token list` shows the ids")
+        self._run("DELETE FROM tokens WHERE id = ?1 OR parent = ?1", id)
+
+    def identify(self, secret: str) -> Token | None:
+        if hmac.compare_digest(_digest(secret), self._admin_digest):
+            return self._admin
+        return next(
+            (token for token in self._select("digest = ?", _digest(secret)) if self.holds(token)), None
+        )
+
+    def holds(self, token: Token) -> bool:
+        """Whether a token that was once good still is."""
+        ids = {token.id, token.parent or token.id} - {self._admin.id}
+        has_expired = token.expires is not None and token.expires <= time.time()
+        return not has_expired and all(self._select("id = ?", id) for id in ids)
+
+    def _insert(self, token: Token) -> str:
+        secret = f"wc_{token.id}_{secrets.token_hex(24)}"
+        self._run(
+            "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            *msgspec.structs.astuple(token),
+            _digest(secret),
+        )
+        return secret
+
+    def _select(self, condition: str, *values: object) -> list[Token]:
+        rows = self._run(
+            f"SELECT {', '.join(Token.__struct_fields__)} FROM tokens WHERE {condition}", *values
+        )
+        return [Token(id, owner, bool(admin), *rest) for id, owner, admin, *rest in rows]
+
+    def _run(self, statement: str, *values: object) -> list[Any]:
+        return (self._database if statement.startswith("SELECT") else self._writer).run(statement, *values)
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,0 +1,1 @@
+"""The one interface to kernels, on this host or on a gateway."""

@@ -1,0 +1,60 @@
+"""The cgroup that holds the user's processes, limited so that the agent can always answer."""
+
+import abc
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from warmcell_guest.shared.wire import MIB
+
+ROOT = Path("/sys/fs/cgroup")
+RESERVED_FOR_AGENT = 64 * MIB
+
+
+class Group(abc.ABC):
+    def __init__(self, folders: list[Path], max_processes: int) -> None:
+        """One folder for each hierarchy. The first counts processes."""
+        self._folders = folders
+        self._members = str(folders[0] / "cgroup.procs")
+        self._max_processes = max_processes
+        for folder in folders:
+            folder.mkdir()
+        self._allow(max_processes)
+
+    @abc.abstractmethod
+    def cpu_seconds(self) -> float: ...
+
+    @abc.abstractmethod
+    def oom_kills(self) -> int: ...
+
+    def join(self) -> None:
+        for folder in self._folders:
+            (folder / "cgroup.procs").write_text(str(os.getpid()))
+
+    def members(self) -> set[int]:
+        with open(self._members, "rb", buffering=0) as table:  # it is read at each cell, so not as text
+            return set(map(int, table.readall().split()))
+
+    def is_nearly_full(self) -> bool:
+        return int((self._folders[0] / "pids.current").read_text()) > 0.9 * self._max_processes
+
+    def kill(self, *, but: Iterable[int] = ()) -> None:
+        """No process may start meanwhile, since a fork bomb outruns any signal."""
+        self._allow(0)
+        done = set(but)
+        while rest := self.members() - done:
+            for pid in rest:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            done |= rest
+        self._allow(self._max_processes)
+
+    def _allow(self, processes: int) -> None:
+        (self._folders[0] / "pids.max").write_text(str(processes))
+
+
+def counter(table: Path, name: str) -> int:
+    words = table.read_bytes().split()
+    return int(words[words.index(name.encode()) + 1])

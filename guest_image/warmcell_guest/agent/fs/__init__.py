@@ -1,0 +1,1 @@
+"""The agent's care of /workspace."""

@@ -1,0 +1,127 @@
+"""The system calls that Python's standard library lacks."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import socket
+import struct
+
+from warmcell_guest.shared import seccomp
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND = 2, 4, 8, 32, 1024, 4096
+INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, name: str | None = None) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), name)
+    return result
+
+
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = (source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _checked(_libc.mount(*arguments), target)
+
+
+def mount_fuse(target: str, flags: int) -> int:
+    """Returns the descriptor to serve it on, opened with `flags`."""
+    device = os.open("/dev/fuse", os.O_RDWR | flags)
+    os.mkdir(target)
+    mount(
+        "share",
+        target,
+        "fuse",
+        MS_NOSUID | MS_NODEV,
+        f"fd={device},rootmode=40000,user_id=0,group_id=0,allow_other",
+    )
+    return device
+
+
+def detach(target: str) -> None:
+    """Unmount now, though the file system lasts until its last user has gone."""
+    _checked(_libc.umount2(target.encode(), 2), target)
+
+
+def write_back(file: int) -> None:
+    """Wait until the file's pages are clean. Unlike fsync, this does not make the host flush its disk."""
+    wait_write_and_wait = 7
+    _checked(_libc.sync_file_range(file, ctypes.c_long(0), ctypes.c_long(0), wait_write_and_wait))
+
+
+def write_all(file: int, data: bytes, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(file, memoryview(data)[written:], offset + written)
+
+
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(instance: int, path: str, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(instance, os.fsencode(path), mask), path)
+
+
+def inotify_rm_watch(instance: int, watch: int) -> None:
+    _checked(_libc.inotify_rm_watch(instance, watch))
+
+
+def act_as(user: int) -> None:
+    """In this thread only, which is why it is not `os.seteuid`. It can go back to root."""
+    set_user_ids, set_group_ids = 117, 119
+    for call in (set_group_ids, set_user_ids) if user else (set_user_ids, set_group_ids):
+        _checked(_libc.syscall(call, -1, user, -1))
+
+
+def ptrace(request: int, pid: int, data: int = 0) -> None:
+    _checked(_libc.ptrace(request, pid, None, ctypes.c_void_p(data)))
+
+
+def copy_memory(pid: int, address: int, buffer: ctypes.Array[ctypes.c_char], *, outward: bool) -> None:
+    """All of `buffer`, to or from another process."""
+    vector, one = ctypes.c_size_t * 2, ctypes.c_size_t(1)
+    ours, theirs = vector(ctypes.addressof(buffer), len(buffer)), vector(address, len(buffer))
+    copy = _libc.process_vm_writev if outward else _libc.process_vm_readv
+    if _checked(copy(pid, ours, one, theirs, one, ctypes.c_size_t(0))) != len(buffer):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+
+
+def reseed(urandom: int, entropy: bytes) -> None:
+    """Credit `entropy` and rekey the kernel's generator now; a plain write would only mix it in."""
+    add_entropy, reseed_generator = 0x40085203, 0x5207
+    fcntl.ioctl(urandom, add_entropy, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+    fcntl.ioctl(urandom, reseed_generator)
+
+
+def bring_up_loopback() -> None:
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+def _prctl(option: int, *arguments: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])))
+
+
+def give_up_privileges(user: int) -> None:
+    """Become `user` for good: no capabilities, no way to gain any, and the seccomp filter."""
+    set_seccomp, drop_from_bounding_set, set_no_new_privileges, filter_mode = 22, 24, 38, 2
+    for capability in range(64):
+        try:
+            _prctl(drop_from_bounding_set, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # which says that there is no such capability
+                raise
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+    _prctl(set_no_new_privileges, 1)
+    code = seccomp.program()
+    instructions = ctypes.create_string_buffer(code)
+    header = struct.pack("HP", len(code) // seccomp.INSTRUCTION.size, ctypes.addressof(instructions))
+    program = ctypes.create_string_buffer(header)
+    _prctl(set_seccomp, filter_mode, ctypes.addressof(program))

@@ -1,0 +1,112 @@
+"""ipykernel and all that it starts: unprivileged, and in a Group."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+from warmcell_guest.agent import linux
+from warmcell_guest.agent.cgroup import Group
+from warmcell_guest.agent.system import HOME, USER
+from warmcell_guest.common import interrupt_wakeup, output_socket
+from warmcell_guest.shared.wire import Lane
+
+SOCKETS = Path("/run/kernel")
+CONNECTION_FILE = SOCKETS / "kernel.json"
+PORTS = {Lane.SHELL: 1, Lane.STDIN: 3, Lane.CONTROL: 4}
+
+_ONLY_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_HOOK_TIMEOUT = 45  # in a fork, a cell may be holding the interpreter's lock
+_ENVIRONMENT = {
+    "HOME": HOME,
+    "LANG": "C.UTF-8",
+    "LOGNAME": "user",
+    "PATH": f"{HOME}/.local/bin:/usr/local/bin:/usr/bin:/bin",
+    "PIP_BREAK_SYSTEM_PACKAGES": "1",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+    "PIP_NO_INDEX": "1",
+    "PIP_USER": "1",
+    "PYTHONPATH": str(Path(__file__).parents[2]),
+    "SHELL": "/bin/bash",
+    "USER": "user",
+}
+
+
+def address(lane: Lane) -> str:
+    return f"ipc://{SOCKETS}/ipc-{PORTS[lane]}"
+
+
+class Workload:
+    def __init__(self, group: Group) -> None:
+        _write_connection_file()
+        self.group = group
+        self._hook, theirs = socket.socketpair()
+        pairs = {lane: output_socket.pair() for lane in output_socket.LANES}
+        self.readers = {lane: output_socket.Reader(ours) for lane, (ours, _) in pairs.items()}
+        inherited = [theirs, *(writer for _, writer in pairs.values())]
+        self.pid = os.fork()
+        if self.pid == 0:
+            group.join()
+            _become_kernel(inherited)
+        for end in inherited:
+            end.close()
+        self._hook.settimeout(_HOOK_TIMEOUT)
+        self._waker = interrupt_wakeup.Waker(self.pid)
+
+    def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
+        """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
+        if select.select([self._hook], [], [], 0)[0]:
+            self._hook.recv(4096)  # an answer that came too late
+        self._hook.sendall(json.dumps({"hook": hook, "identity": identity}).encode() + b"\n")
+        if (answer := self._hook.recv(4096)) != b"ok":
+            raise OSError(0, f"the `{hook}` step failed in the kernel: {answer.decode(errors='replace')}")
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, number)
+        if number == signal.SIGINT:
+            if self.group.is_nearly_full():
+                self.group.kill(but=[self.pid])  # a fork bomb would leave ipykernel no time to act on its own
+            self._waker.begin()
+
+    def wait(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(ChildProcessError):
+            while time.monotonic() < deadline and not os.waitid(os.P_PID, self.pid, _ONLY_LOOK):
+                time.sleep(0.01)
+
+
+def _write_connection_file() -> None:
+    # No key: these sockets never leave the VM, and the host signs what its clients see.
+    SOCKETS.mkdir(mode=0o700)
+    ports = {f"{lane.name.lower()}_port": port for lane, port in PORTS.items()}
+    connection = {"transport": "ipc", "ip": f"{SOCKETS}/ipc", "key": "", "hb_port": 5, **ports}
+    CONNECTION_FILE.write_text(json.dumps(connection))
+    for path in (SOCKETS, CONNECTION_FILE):
+        os.chown(path, USER, USER)
+
+
+def _become_kernel(inherited: list[socket.socket]) -> None:
+    os.setsid()  # so that an interrupt reaches the cell's subprocesses too
+    os.chdir(HOME)
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(nothing, 1)
+    for end in inherited:
+        end.set_inheritable(True)
+    linux.give_up_privileges(USER)
+    # Python looks there, where pip installs, only if it exists when Python starts.
+    os.makedirs(f"{HOME}/.local/lib/python3.{sys.version_info.minor}/site-packages")
+    arguments = [
+        "-P",
+        "-m",
+        "warmcell_guest.python.app",
+        str(CONNECTION_FILE),
+        *(str(end.fileno()) for end in inherited),
+    ]
+    os.execve(sys.executable, [sys.executable, *arguments], _ENVIRONMENT)

@@ -1,0 +1,43 @@
+"""The agent's line into the kernel process: for a clone's identity, and for the recipe's hooks.
+
+A thread of its own costs far less than a Jupyter request, and works while a cell is running.
+"""
+
+import json
+import socket
+import threading
+from types import CodeType
+from typing import Any
+
+from jupyter_client.session import Session
+
+from warmcell_guest.python import identity
+
+_hooks: dict[str, list[CodeType]] = {}
+_namespace: dict[str, Any] = {}
+
+
+def install(hooks: dict[str, list[str]], namespace: dict[str, Any]) -> None:
+    """They keep the variables that the `ready` hook has made, which the user will not see."""
+    _hooks.update(
+        {name: [compile(cell, f"<{name}>", "exec") for cell in cells] for name, cells in hooks.items()}
+    )
+    if any(hooks.values()):
+        _namespace.update(namespace)
+
+
+def serve(line: socket.socket, session: Session) -> None:
+    def run() -> None:
+        for request in map(json.loads, line.makefile("rb")):
+            try:
+                if request["identity"]:
+                    identity.renew(session, **request["identity"])
+                for code in _hooks.get(request["hook"], []):
+                    exec(code, _namespace)
+            except BaseException as error:  # whatever it is, the agent must hear of it
+                line.sendall(repr(error).encode()[:1000])
+            else:
+                line.sendall(b"ok")
+
+    line.set_inheritable(False)
+    threading.Thread(target=run, name="Hooks", daemon=True).start()

@@ -1,0 +1,1 @@
+"""Formats and names that the host imports too. They need only the standard library."""
