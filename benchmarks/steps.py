@@ -12,6 +12,7 @@ from typing import TypeVar
 import cells
 from report import Row
 from warmcell._util import scratch
+from warmcell.bundle.keys import DataKey
 from warmcell.bundle.snapshot_file import SnapshotFile
 from warmcell.image import warmup
 from warmcell.image.template import Template
@@ -56,7 +57,8 @@ async def _start_and_resume(template: Template, times: dict[str, list[float]]) -
             await timed(name, warmup.run(link, cells.FIRST, name))
 
         await link.quiesce()
-        snapshot = SnapshotFile(folder / "snapshot", template.home, "benchmark", template.id, os.urandom(32))
+        key = DataKey("benchmark")
+        snapshot = SnapshotFile(folder / "snapshot", key.derive, key.kernel_id, template.id, os.urandom(32))
         snapshot.write(await machine.snapshot())
         await machine.kill()
         await restore("resume", snapshot.read())

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 
@@ -10,8 +11,10 @@ import pytest
 from helpers import vmms, wait_for
 from warmcell.image.prepare import prepare
 from warmcell.kernel.kernel import Kernel
+from warmcell.kernel.supervisor import Supervisor
 from warmcell.manager import pool
-from warmcell.manager.host import open_host
+from warmcell.manager.durable_host import open_host
+from warmcell.manager.housekeeping import Housekeeping
 from warmcell.settings import Settings
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -76,8 +79,15 @@ def template(settings):
 @pytest.fixture
 async def start(template):
     """Starts kernels, and stops them after the test."""
+
+    def start(idle_suspend=0, **options):
+        supervisor = Supervisor()
+        kernel = Kernel(template, **{"supervisor": supervisor, **options})
+        supervisor.on_move = functools.partial(Housekeeping(kernel).follow, idle_suspend=idle_suspend)
+        return stack.enter_async_context(kernel)
+
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda **options: stack.enter_async_context(Kernel(template, **options))
+        yield start
 
 
 @pytest.fixture
@@ -87,7 +97,7 @@ async def kernel(start):
 
 @pytest.fixture
 def open_manager(template, settings, tmp_path, monkeypatch):
-    """Each fleet finds the kernels of the one before. Its spares do not leave the pool to warm up."""
+    """Each host finds the kernels of the one before. Its spares do not leave the pool to warm up."""
     monkeypatch.setattr(pool, "_QUIET_PERIOD", math.inf)
     return lambda **changes: open_host(tmp_path / "state", dataclasses.replace(settings, **changes))
 

@@ -61,6 +61,11 @@ def create(manager, owner="ada", **wanted):
     return manager.create(owner, manager.settings.image, NewKernel(**wanted))
 
 
+def kernel_behind(manager):
+    """The Kernel that a KernelManager has in this process."""
+    return manager.provisioner.bridged.handle._kernel
+
+
 def vmms(pid=None):
     """The VMM processes that a process has started."""
     found = []
@@ -91,7 +96,7 @@ class Peer:
 
     def __init__(self, kernel):
         self.kernel = kernel
-        self.client = kernel.subscribers.add()
+        self.client = kernel.subscribe()
 
     async def send(self, kind, content=None, lane=Lane.SHELL, buffers=()):
         message = Message.new(lane, kind, content or {}, session="test")

@@ -6,9 +6,54 @@ from typing import TYPE_CHECKING, Any
 from warmcell.errors import WarmcellError
 
 if TYPE_CHECKING:
-    from warmcell.sdk import AsyncSandbox, CommandResult, Execution, Sandbox, run
+    from warmcell.sdk import (
+        AsyncFiles,
+        AsyncProcess,
+        AsyncSandbox,
+        Chart,
+        CheckpointModel,
+        Column,
+        CommandResult,
+        Details,
+        Entry,
+        Error,
+        Execution,
+        Files,
+        KernelModel,
+        Process,
+        ProcessModel,
+        Result,
+        Sandbox,
+        Series,
+        Table,
+        Usage,
+        run,
+    )
 
-__all__ = ["AsyncSandbox", "CommandResult", "Execution", "Sandbox", "WarmcellError", "run"]
+__all__ = [
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Chart",
+    "CheckpointModel",
+    "Column",
+    "CommandResult",
+    "Details",
+    "Entry",
+    "Error",
+    "Execution",
+    "Files",
+    "KernelModel",
+    "Process",
+    "ProcessModel",
+    "Result",
+    "Sandbox",
+    "Series",
+    "Table",
+    "Usage",
+    "WarmcellError",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

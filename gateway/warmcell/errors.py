@@ -2,12 +2,14 @@
 
 WarmcellError
 ├── InvalidInput      a setting, recipe or request is wrong
-├── NotFound          no such image, kernel, session, checkpoint or file
+├── NotFound          no such image, kernel, session, checkpoint, file or process
 ├── Unauthorized      the token is missing, wrong, expired or revoked
 ├── Forbidden         the token is good, but not for this
 ├── LimitExceeded     a stated limit was reached
 │   └── TooLarge      by the size of one request
 ├── Unavailable       there is no room just now, or the gateway is stopping; try again
+├── Unsupported       the kernel's agent, or the gateway, is from before this feature
+├── TimedOut          a process did not end in the time that was given
 ├── HostError         this host lacks something
 ├── BuildError        an image or template could not be built
 ├── IntegrityError    something stored has changed, and is refused
@@ -69,6 +71,14 @@ class Unavailable(WarmcellError):
         self.limit = limit
 
 
+class Unsupported(WarmcellError):
+    status = 501
+
+
+class TimedOut(WarmcellError, TimeoutError):
+    status = 408
+
+
 class HostError(WarmcellError):
     pass
 
@@ -111,13 +121,30 @@ def on_host(action: str, outcome: str = "") -> Iterator[None]:
     """Turn an OSError into a HostError that says what could not be done, why, and how things stand."""
     try:
         yield
+    except WarmcellError:
+        raise
     except OSError as error:
         cause = f"cannot {action} ({error.strerror or str(error) or 'it timed out'})"
         fix = _SHORTAGES.get(error.errno or 0)
         raise HostError("; ".join(filter(None, [cause, outcome, fix]))) from error
 
 
-def for_status(status: int, message: str) -> WarmcellError:
-    """The error that a gateway's answer stands for."""
-    kinds: tuple[type[WarmcellError], ...] = (*WarmcellError.__subclasses__(), TooLarge)
-    return next((kind for kind in kinds if kind.status == status != 500), WarmcellError)(message)
+def code_of(error: WarmcellError) -> str:
+    """The name of the nearest class of this module's, by which a client raises the same."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
+
+
+def for_status(
+    status: int, message: str, code: str | None = None, limit: str | None = None, errno: int | None = None
+) -> WarmcellError:
+    """The error that a gateway's answer stands for. A gateway of release e38898d gives only the first two."""
+    kinds = [
+        kind for kind in globals().values() if isinstance(kind, type) and issubclass(kind, WarmcellError)
+    ]
+    by_status = next((kind for kind in kinds if kind.status == status), WarmcellError)
+    error = next((kind for kind in kinds if kind.__name__ == code), by_status)(message)
+    if isinstance(error, LimitExceeded | Unavailable) and limit:
+        error.limit = limit
+    if isinstance(error, GuestError):
+        error.errno = errno
+    return error

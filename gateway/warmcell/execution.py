@@ -1,4 +1,4 @@
-"""What a cell produced."""
+"""What a cell or a command produced."""
 
 import base64
 import contextlib
@@ -30,7 +30,10 @@ class Table(msgspec.Struct):
 
 
 class Series(msgspec.Struct):
-    """For a histogram, x is the edges of the bins. For a pie, x is the labels and y their shares."""
+    """One line, or one set of bars, points or slices.
+
+    For a histogram, x is the edges of the bins. For a pie, x is the labels and y their shares.
+    """
 
     kind: str
     label: str | None
@@ -137,6 +140,16 @@ class Execution(msgspec.Struct):
         self.results += later.results
         self.files = sorted({*self.files, *later.files})
         self.truncated |= later.truncated
+
+
+class CommandResult(msgspec.Struct):
+    exit_code: int | None  # None if the command did not end by itself; then `error` says why
+    stdout: str
+    stderr: str
+    status: Status
+    error: Error | None
+    files: list[str]
+    truncated: bool
 
 
 Event = dict[str, Any]  # "type" is stdout, stderr, result or error

@@ -1,22 +1,40 @@
 """What the gateway's routes take and give. The SDK reads the same shapes."""
 
+import http
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from warmcell import errors
+
 Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
+Timeout = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
 Label = Annotated[str, msgspec.Meta(max_length=4096)]
 Env = dict[
     Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 ]
+Script = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
+Folder = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$", max_length=4096)]
 
+NO_SUCH_ROUTE = "there is no such route"
 NDJSON = "application/x-ndjson"
 MAX_ENV = 128 * 1024
 
 
-class Problem(msgspec.Struct):
+class Problem(msgspec.Struct, omit_defaults=True):
+    """A refusal or a failure. `code` names its class in `warmcell.errors`."""
+
     reason: str
     message: str
+    code: str | None = None
+    limit: str | None = None  # the setting or the limit that was reached
+    errno: int | None = None  # the guest's
+
+    @classmethod
+    def of(cls, error: errors.WarmcellError) -> "Problem":
+        limit, errno = getattr(error, "limit", None), getattr(error, "errno", None)
+        return cls(http.HTTPStatus(error.status).phrase, str(error), errors.code_of(error), limit, errno)
 
 
 class PolicyOptions(msgspec.Struct, kw_only=True):
@@ -31,10 +49,10 @@ class NewKernel(PolicyOptions):
     name: str | None = None
     env: Env | None = None
     share_with: Annotated[str, msgspec.Meta(min_length=1, max_length=256)] | None = None  # a session_id
+    auto_restart: bool = True  # or else a kernel that dies stays dead until it is restarted
 
     def __post_init__(self) -> None:
-        if len(msgspec.json.encode(self.env)) > MAX_ENV:
-            raise ValueError(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")
+        _check_env(self.env)
 
 
 class NewFork(PolicyOptions, forbid_unknown_fields=True):
@@ -43,8 +61,76 @@ class NewFork(PolicyOptions, forbid_unknown_fields=True):
 
 class Cell(msgspec.Struct, forbid_unknown_fields=True):
     code: str
-    timeout: Annotated[float, msgspec.Meta(gt=0, lt=1e9)] | None = None
+    timeout: Timeout | None = None
     store_history: bool = True  # whether it counts as a cell
+
+
+class Shutdown(msgspec.Struct, forbid_unknown_fields=True):
+    gracefully: bool = True  # whether ipykernel gets time to close the user's files
+
+
+class Signal(msgspec.Struct, forbid_unknown_fields=True):
+    number: Annotated[int, msgspec.Meta(ge=1, le=64)]  # Linux's
+
+
+class Command(msgspec.Struct, forbid_unknown_fields=True):
+    """A command for bash, to be run to its end. `cwd` is from /workspace, and `env` adds to the kernel's."""
+
+    command: Script
+    timeout: Timeout | None = None
+    cwd: Folder | None = None
+    env: Env = {}
+
+    def __post_init__(self) -> None:
+        _check_env(self.env)
+
+
+class TerminalSize(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    columns: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 80
+    rows: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 24
+
+
+class NewProcess(msgspec.Struct, forbid_unknown_fields=True):
+    """A command for bash, to be left running. `cwd` is from /workspace, and `env` adds to the kernel's."""
+
+    command: Script
+    cwd: Folder | None = None
+    env: Env = {}
+    pty: bool = False
+    size: TerminalSize = TerminalSize()
+
+    def __post_init__(self) -> None:
+        _check_env(self.env)
+
+
+class ProcessModel(msgspec.Struct):
+    id: str
+    pid: int  # in the guest
+    command: str  # its first 1000 characters
+    pty: bool
+    started_at: str
+    exit_code: int | None  # None while it runs; 128 and the number, for a signal
+    output_bytes: int  # in all, kept or not
+
+
+class Output(msgspec.Struct):
+    """A piece of a process's output. `offset` counts both streams from their start, and shows any gap."""
+
+    type: Literal["stdout", "stderr"]
+    offset: int
+    data: bytes
+
+
+OutputSink = Callable[[Output], Awaitable[None]]
+
+
+class OutputQuery(msgspec.Struct):
+    offset: Annotated[int, msgspec.Meta(ge=0, lt=2**53)] = 0
+    follow: bool = False  # until the process ends
+
+
+class InputQuery(msgspec.Struct):
+    close: bool = False  # stdin, after this
 
 
 class Refresh(msgspec.Struct, forbid_unknown_fields=True):
@@ -138,3 +224,8 @@ class KernelspecModel(msgspec.Struct):
 class KernelspecList(msgspec.Struct):
     default: str
     kernelspecs: dict[str, KernelspecModel]
+
+
+def _check_env(env: dict[str, str] | None) -> None:
+    if len(msgspec.json.encode(env)) > MAX_ENV:
+        raise ValueError(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")

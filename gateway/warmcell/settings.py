@@ -165,7 +165,8 @@ class Settings:
             for name, value in _read(path).items()
         }
         for name in FIELDS:
-            if text := os.environ.get(variable := f"WARMCELL_{name.upper()}"):
+            variable = f"WARMCELL_{name.upper()}"
+            if text := os.environ.get(variable):
                 values[name] = parse(name, text, variable)
         for name, value in (given or {}).items():
             if value is not None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, NamedTuple
 
 import msgspec
 
@@ -28,6 +28,13 @@ class Change(msgspec.Struct, frozen=True, array_like=True):
     modified_ns: int
 
 
+class Download(NamedTuple):
+    """A file on its way out of a kernel."""
+
+    size: int
+    chunks: AsyncIterator[bytes]  # exactly `size` bytes, or an error
+
+
 def relative(path: str, *, root: bool = False) -> str:
     """`path` from /workspace, in its shortest form. With `root` it may be /workspace itself, which is ""."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
@@ -37,14 +44,16 @@ def relative(path: str, *, root: bool = False) -> str:
     encoded = path.encode(errors="replace")
     if encoded.decode() != path or b"\0" in encoded or len(encoded) > MAX_PATH:
         raise InvalidInput(f"a path must be Unicode text with no NUL, of at most {MAX_PATH} bytes")
-    if not (shortest := "/".join(parts[path.startswith("/") :])) and not root:
+    shortest = "/".join(parts[path.startswith("/") :])
+    if not shortest and not root:
         raise InvalidInput("give the name of a file in /workspace")
     return shortest
 
 
 async def all_changes(next_page: Callable[[], Awaitable[list[Change]]]) -> AsyncIterator[Change]:
     for _ in range(_MAX_PAGES):
-        for change in (page := await next_page()):
+        page = await next_page()
+        for change in page:
             yield change
         if len(page) < _LEAST_FULL_PAGE:
             return

@@ -31,11 +31,13 @@ _HARMLESS = {
 
 
 def main() -> int:
-    if (status := _answer(sys.argv[1:])) is not None:
+    status = _answer(sys.argv[1:])
+    if status is not None:
         return status
     from pip._internal.cli.main import main as pip
 
-    if (status := int(pip())) and sys.argv[1:2] == ["install"]:
+    status = int(pip())
+    if status and sys.argv[1:2] == ["install"]:
         print(ADVICE.format("what is not in the image", "NAME"), file=sys.stderr)
     return status
 

@@ -18,7 +18,7 @@ from warmcell_guest.shared.wire import CHUNK
 
 
 def shell(command: str) -> None:
-    """Ends when the shell does. An interrupt ends all that it has started."""
+    """Run a command for an SDK of release e38898d. It ends when the shell does, or at an interrupt."""
     with subprocess.Popen(
         ["bash", "-c", command],
         stdin=subprocess.DEVNULL,

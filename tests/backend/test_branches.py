@@ -12,6 +12,7 @@ from warmcell.kernel.execute import execute
 from warmcell.kernel.lifecycle import State
 from warmcell.manager import checkpoints
 from warmcell.models import NewFork
+from warmcell_guest.shared import calls
 
 SET = "x = {0}\nwith open('x', 'w') as file: file.write('{0}')"
 GET = "x, open('x').read()"
@@ -39,7 +40,7 @@ async def test_a_fork_has_the_memory_and_files_and_an_identity_of_its_own(manage
     ours, theirs = [await value(managed.kernel, IDENTITY) for managed in (parent, child)]
     assert [name for name in ours if ours[name] == theirs[name]] == []
     assert (ours["hostname"], ours["session"]) == (before["hostname"], before["session"])
-    await manager.delete(parent)
+    await manager.remove(parent)
     await child.kernel.restart()
     assert await value(child.kernel, "import os\nopen('d/x').read(), os.environ['KEY']") == ("2", "k")
 
@@ -101,12 +102,12 @@ async def test_a_spare_gets_its_identity_and_clock_when_claimed_and_is_used_once
         for number in range(2):
             await until(lambda: len(manager.pool))
             [spare] = manager.pool._spares
-            await spare.kernel.process.link.call("wake", now_ns=10**18)  # as if it had waited since 2001
+            await spare.kernel.call(calls.Wake(now_ns=10**18))  # as if it had waited since 2001
             assert await create(manager, env={"N": str(number)}) is spare
             first = await run(
                 spare.kernel, "import os, time; print(os.environ['N'], os.listdir(), time.time() > 15e8)"
             )
             assert (first.execution_count, first.stdout) == (1, f"{number} [] True\n")
             identities.append(await value(spare.kernel, "open('used', 'w').close()\n" + IDENTITY))
-            await manager.delete(spare)
+            await manager.remove(spare)
     assert [name for name in identities[0] if identities[0][name] == identities[1][name]] == []

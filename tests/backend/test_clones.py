@@ -4,6 +4,7 @@ import time
 
 from helpers import Peer, run, value
 from warmcell.diagnostics.probes import IDENTITY
+from warmcell_guest.shared import calls
 
 
 async def test_the_warm_up_leaves_no_trace(kernel):
@@ -50,7 +51,7 @@ async def test_the_clock_is_right_at_start_and_at_resume(kernel, template):
 
     assert await is_on_time()
     async with kernel.awake() as link:
-        await link.call("wake", now_ns=time.time_ns() - 86_400 * 10**9)  # as if it had slept for a day
+        await link.call(calls.Wake(now_ns=time.time_ns() - 86_400 * 10**9))  # as after a day asleep
     assert await is_on_time() == (template.backend.name == "gvisor")  # whose clock is the host's
     await kernel.suspend()
     assert await is_on_time()

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from helpers import Peer, run, until, value
-from warmcell.kernel import idle
+from warmcell.manager import housekeeping
 from warmcell_guest.shared.wire import MIB, Lane
 
 MAKE = """
@@ -50,14 +50,14 @@ async def test_files_of_every_kind_survive_a_suspend_and_a_restart_while_asleep(
 
 async def test_memory_that_was_freed_is_not_stored(kernel):
     await kernel.suspend()
-    before = kernel.process.suspended_bytes
+    before = kernel.suspended_bytes
     await run(kernel, HOARD + "\ndel hoard")
     await kernel.suspend()
-    assert kernel.process.suspended_bytes < before + 20 * MIB
+    assert kernel.suspended_bytes < before + 20 * MIB
 
 
 async def test_memory_that_was_freed_goes_back_to_the_host(kernel, monkeypatch):
-    monkeypatch.setattr(idle, "PAUSE", 0.1)
+    monkeypatch.setattr(housekeeping, "SHED_AFTER", 0.1)
     await run(kernel, HOARD)
     full = kernel.process.machine.usage().memory_bytes
     await run(kernel, "del hoard")

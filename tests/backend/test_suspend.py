@@ -24,14 +24,14 @@ async def test_variables_and_files_survive_ten_suspends(kernel):
 async def test_only_changed_pages_are_stored_and_the_rest_stay_shared(kernel, template):
     template_bytes = (template.artifact / "memory").stat().st_blocks * 512
     await kernel.suspend()
-    assert (before := kernel.process.suspended_bytes) < template_bytes / 10
+    assert (before := kernel.suspended_bytes) < template_bytes / 10
     await run(kernel, "import os; noise = os.urandom(8 << 20)")
     for _ in range(2):
         await kernel.suspend()
-        assert kernel.process.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
-        assert 8 * MIB < kernel.process.suspended_bytes < before + 8 * MIB + template_bytes / 20
+        assert kernel.suspended_bytes == next(kernel.folder.glob("snapshot*")).stat().st_size
+        assert 8 * MIB < kernel.suspended_bytes < before + 8 * MIB + template_bytes / 20
         await kernel.resume()
-        assert (kernel.process.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
+        assert (kernel.suspended_bytes, list(kernel.folder.glob("snapshot*"))) == (0, [])
     assert 8 * MIB < kernel.process.machine.usage().memory_bytes < template_bytes / 2
 
 

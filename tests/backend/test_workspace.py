@@ -19,6 +19,7 @@ from warmcell.kernel import files
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.settings import Settings
+from warmcell_guest.shared import calls
 from warmcell_guest.shared.wire import FILE_CHUNK, MIB
 
 # The cell's own inotify sees whoever opens, lists or reads something in a folder.
@@ -48,13 +49,13 @@ def descend(top, depth):
 async def upload(kernel, path, data):
     """With the agent's calls alone, so that nothing which the host adds can make up for them."""
     link = kernel.process.link
-    await link.call("create_file", handle=1)
+    await link.call(calls.CreateFile(handle=1))
     try:
         for start in range(0, len(data), FILE_CHUNK):
-            await link.call("write_file", data[start : start + FILE_CHUNK], handle=1)
-        return await link.ask("publish_file", bool | None, handle=1, path=path)
+            await link.call(calls.WriteFile(data=data[start : start + FILE_CHUNK], handle=1))
+        await link.call(calls.PublishFile(handle=1, path=path))
     finally:
-        await link.call("close_file", handle=1)
+        await link.call(calls.CloseFile(handle=1))
 
 
 async def pieces(*data):
@@ -63,9 +64,8 @@ async def pieces(*data):
 
 
 async def download(kernel, path):
-    data = bytearray()
-    await files.read(kernel, path, data.extend)
-    return bytes(data)
+    async with files.open_path(kernel, path) as found:
+        return b"".join([chunk async for chunk in found.chunks])
 
 
 async def crash(kernel):
@@ -81,7 +81,7 @@ async def test_files_that_are_not_touched_are_not_looked_at(kernel):
     await run(kernel, "old = spy('old')")
     assert (await run(kernel, "open('new', 'w').write('1')")).files == ["new"]
     await upload(kernel, "uploaded", b"2")
-    await kernel.process.link.call("remove_file", path="uploaded")
+    await kernel.process.link.call(calls.RemoveFile(path="uploaded"))
     await kernel.suspend()
     assert await value(kernel, "uses(old)") == 0
     assert (await run(kernel, "open('old/7', 'a').write('y')")).files == ["old/7"]
@@ -101,7 +101,7 @@ async def test_every_way_to_change_a_file_is_reported_and_kept(kernel, template)
     assert await changes("mapped[:2] = b'ab'") == seen_at_once
     await changes("open('other', 'w').write('old')")
     await changes("os.link('other', 'brief'); open('brief', 'w').write('new'); os.remove('brief')")
-    await kernel.process.link.call("flush")
+    await kernel.process.link.call(calls.Flush())
     await crash(kernel)
     assert [await download(kernel, path) for path in ("moved/e/log", "other")] == [b"ab34", b"new"]
 
@@ -120,30 +120,30 @@ async def test_changes_are_reported_through_a_shared_folder_too(kernel, template
 async def test_slow_calls_hold_up_only_each_other(kernel):
     peer, link, answered = Peer(kernel), kernel.process.link, []
 
-    async def call(name, **arguments):
-        await link.call(name, **arguments)
-        answered.append(name)
+    async def call(request):
+        await link.call(request)
+        answered.append(request.wire_name)
 
     deaf = "import signal, time; signal.signal(2, lambda *_: print('halting', flush=True))\n"
     await peer.execute(deaf + "print('ready', flush=True)\nwhile True: time.sleep(1)")
     await peer.next("stream")
     async with asyncio.timeout(DEADLINE / 4), asyncio.TaskGroup() as slow:
-        slow.create_task(call("halt", grace=DEADLINE))  # it waits for the kernel process to end
-        slow.create_task(call("list_files", path="", after=""))
-        slow.create_task(call("flush"))
+        slow.create_task(call(calls.ShutDown(grace=DEADLINE)))  # it waits for the kernel process to end
+        slow.create_task(call(calls.ListFiles(path="", after="")))
+        slow.create_task(call(calls.Flush()))
         while "halting" not in printed([await peer.next("stream")]):
             pass
-        await call("cpu_seconds")
-        await call("signal", number=int(signal.SIGKILL))
+        await call(calls.CpuSeconds())
+        await call(calls.Signal(number=int(signal.SIGKILL)))
     assert answered == ["cpu_seconds", "signal", "halt", "list_files", "flush"]
 
 
 async def test_a_large_folder_is_read_once_for_all_its_pages(kernel):
     await run(kernel, "import os; os.mkdir('many')\nfor n in range(1001): os.mknod(f'many/{n:04}')")
     link = kernel.process.link
-    first = await link.ask("list_files", list[dict], path="many", after="")
+    first = await link.call(calls.ListFiles(path="many", after=""))
     await run(kernel, "os.mknod('many/late')")
-    second = await link.ask("list_files", list[dict], path="many", after=first[-1]["name"])
+    second = await link.call(calls.ListFiles(path="many", after=first[-1]["name"]))
     assert (len(first), [entry["name"] for entry in second]) == (1000, ["1000"])
     assert [entry.name for entry in await files.entries(kernel, "many")][-2:] == ["1000", "late"]
 
@@ -152,14 +152,13 @@ async def test_what_was_acknowledged_survives_a_killed_vmm(kernel):
     data = os.urandom(2 * MIB)
     await upload(kernel, "doomed/file", b"1")
     await upload(kernel, "data", b"old")
-    await kernel.process.link.call("flush")
-    published = await upload(kernel, "data", data)
+    await kernel.process.link.call(calls.Flush())
+    await upload(kernel, "data", data)
     await crash(kernel)
     assert hashlib.md5(await download(kernel, "data")).digest() == hashlib.md5(data).digest()
-    removed = await kernel.process.link.ask("remove_file", bool | None, path="doomed")
+    await kernel.process.link.call(calls.RemoveFile(path="doomed"))
     await crash(kernel)
     assert [entry.name for entry in await files.entries(kernel, "")] == ["data"]
-    assert (published, removed) == (True, True)
 
 
 async def test_any_depth_works(kernel):
@@ -224,8 +223,8 @@ async def on_a_small_disk(disk):
 
         assert await cell("data.seek(0); data.write(b'2' * (2 << 20)); os.remove('refused')") == "ok"
         fill()
-        for name, arguments in [("changed_files", {}), ("flush", {}), ("halt", {"grace": 0})]:
-            assert await is_refused(link.call(name, **arguments))
+        for request in (calls.ChangedFiles(), calls.Flush(), calls.ShutDown(grace=0)):
+            assert await is_refused(link.call(request))
         assert await cell("data.close()") == "ok"
 
         (disk / "filler").unlink()

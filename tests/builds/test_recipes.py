@@ -156,3 +156,15 @@ def test_pip_says_how_to_add_a_package_and_installs_a_wheel(lab, tmp_path):
         box.files.upload(wheel)
         assert "Successfully installed tiny" in box.run(f"%pip install {wheel.name}").stdout
         assert box.run("import tiny; tiny.answer").text == "42"
+
+
+def test_a_stock_kernel_has_none_of_the_tricks_and_works_the_same(lab):
+    look = "import sys; type(sys.stdout).__module__, sys.getrefcount(shop) > 2**30"
+    built = lab.build(RECIPE.replace('"lab"', '"stock"\nstock_kernel = true'))
+    assert built.returncode == 0, built.stderr
+    with lab.sandbox() as tuned, Sandbox(home=lab.home, image="stock", backend="gvisor") as stock:
+        assert tuned.run(f"import shop; {look}").text == "('warmcell_guest.python.output', True)"
+        assert stock.run(f"import shop; {look}").text == "('ipykernel.iostream', False)"
+        stock.suspend()
+        with stock.fork() as child:
+            assert child.run("print(shop.events[0])").stdout == "clone\n"

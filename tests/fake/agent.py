@@ -8,9 +8,10 @@ import pickle
 import signal
 import time
 
+from fake.processes import Processes
 from fake.python import Python
 from warmcell_guest.shared import wire
-from warmcell_guest.shared.wire import FILE_CHUNK, Lane
+from warmcell_guest.shared.wire import FILE_CHUNK, Capability, Lane
 
 QUICK_CALLS = ("wake", "signal", "cpu_seconds")
 
@@ -20,9 +21,11 @@ def _files_in(disk):
 
 
 class Agent:
-    def __init__(self):
-        self.link = wire.Endpoint(host=False)
+    def __init__(self, *, is_old):
+        self.is_old = is_old
+        self.link = wire.Endpoint(host=False, capabilities=[] if is_old else Capability)
         self.python = Python(self)
+        self.processes = Processes()
         self.files = {}
         self.hostname = None
         self.calls = []
@@ -47,7 +50,7 @@ class Agent:
     def _step(self):
         """Do what can be done now, and say whether there may be more."""
         machine, link = self.machine, self.link
-        if machine.disk_error or (self.calls and machine.backend.has_old_agent):
+        if machine.disk_error or (self.calls and self.is_old):
             return False
         while link.has_message(Lane.AGENT):
             header, *data = link.pop(Lane.AGENT)
@@ -57,6 +60,7 @@ class Agent:
             self.calls.remove(call)
             if not machine.backend.is_silent_on(call[0]["call"]):
                 self._answer(*call)
+        self.processes.serve(link.streams.incoming)
         has_worked = self.python.step()
         self._write()
         return has_worked
@@ -81,7 +85,8 @@ class Agent:
 
     def _answer(self, request, data):
         try:
-            result = getattr(self, "on_" + request["call"])(*data, **request["args"])
+            name = "on_" + request["call"]
+            result = getattr(self if hasattr(self, name) else self.processes, name)(*data, **request["args"])
         except OSError as error:
             self._send({"id": request["id"], "error": error.strerror, "errno": error.errno})
         else:
@@ -130,6 +135,12 @@ class Agent:
         seen, self._seen[since] = self._seen.get(since, {}), dict(self.files)
         return [(name, len(data), 0) for name, data in self.files.items() if seen.get(name) != data]
 
+    def on_track_changes(self, since):
+        self._seen[since] = dict(self.files)
+
+    def on_untrack_changes(self, since):
+        del self._seen[since]
+
     def on_list_files(self, path, after):
         names = sorted(name for name in self.files if name > after)
         return [
@@ -154,7 +165,7 @@ class Agent:
 
     def on_publish_file(self, handle, path):
         self.files[path] = self._open[handle]
-        return self._sync_if_new()
+        self._sync_if_new()
 
     def on_close_file(self, handle):
         self._open.pop(handle, None)
@@ -162,13 +173,11 @@ class Agent:
     def on_remove_file(self, path):
         self._file(path)
         del self.files[path]
-        return self._sync_if_new()
+        self._sync_if_new()
 
     def _sync_if_new(self):
-        if self.machine.backend.has_old_agent:
-            return None
-        self.on_flush()
-        return True
+        if not self.is_old:
+            self.on_flush()
 
     def _keep_open(self, handle, content):
         if len(self._open) >= 64:

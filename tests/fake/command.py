@@ -1,4 +1,4 @@
-"""`warmcell`, on the fake backend. Leading arguments such as server.files:UPLOAD_TIMEOUT=1 set constants."""
+"""`warmcell`, on the fake backend. Leading arguments such as server.app:HEADER_TIMEOUT=1 set constants."""
 
 import importlib
 import json

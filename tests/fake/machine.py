@@ -24,14 +24,14 @@ class FakeBackend(Backend):
     A cell knows it as `fake`, so that a test can steer a gateway in another process.
     """
 
-    name, accelerator, transport = "fake", "tcg", "socket"
+    name = "fake"
 
     def __init__(self):
-        super().__init__(Path(), "1")
+        super().__init__(Path(), "1", "tcg", "socket")
         self.machines = set()
         self.steps = collections.Counter()  # how often each has begun
         self.on_step = lambda _name: None
-        self.has_old_agent = False  # which does one thing at a time, and syncs no upload
+        self.has_old_agent = False  # in new kernels. It does one thing at a time, and syncs no upload
         self._failures = collections.defaultdict(list)
         self._held = set()
         self._changes = aio.Notifier()
@@ -66,7 +66,9 @@ class FakeBackend(Backend):
     async def restore(self, hardware, state):
         await self.take("restore")
         memory = b"".join(data for _, data in state.pages)
-        return FakeMachine(self, hardware, pickle.loads(memory) if memory else Agent())
+        return FakeMachine(
+            self, hardware, pickle.loads(memory) if memory else Agent(is_old=self.has_old_agent)
+        )
 
 
 class FakeMachine(Machine):

@@ -58,7 +58,7 @@ async def test_the_agent_the_link_and_the_limits_are_out_of_reach(kernel):
     assert await value(kernel, "error_of(os.kill, 1, 0)") == errno.EPERM
     descriptors = "[error_of(os.open, f'/proc/1/fd/{n}', how) for n in range(1, 8) for how in (0, 1)]"
     assert None not in await value(kernel, descriptors)
-    paths = "'/proc/1/mem', '/run/warmcell/warmcell_guest/agent.py', '/run/mounts/share'"
+    paths = "'/proc/1/mem', '/run/warmcell/warmcell_guest/agent/main.py', '/run/mounts/share'"
     patterns = ["/dev/v[dp]*", "/sys/fs/cgroup/**/cgroup.procs", "/sys/fs/cgroup/**/workload/*.max"]
     globs = f"*(path for pattern in {patterns} for path in glob.glob(pattern, recursive=True))"
     errors = await value(kernel, f"[error_of(os.open, path, os.O_RDWR) for path in [{paths}, {globs}]]")

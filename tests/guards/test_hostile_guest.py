@@ -35,7 +35,7 @@ async def stalled(kernel):
     before, used = -1, 0
     while used - before > 0.01:
         await asyncio.sleep(0.5)
-        before, used = used, await kernel.process.link.ask("cpu_seconds", float)
+        before, used = used, await kernel.cpu_seconds()
 
 
 async def test_a_client_that_does_not_read_stops_the_cell_and_then_loses_nothing(kernel):

@@ -134,3 +134,22 @@ asyncio.run(jail.probe())
     with contextlib.suppress(psutil.NoSuchProcess):
         half_made = psutil.Process(child)
         wait_for(lambda: not is_alive(half_made))
+
+
+def test_a_jail_that_we_have_only_just_launched_does_not_outlive_us():
+    program = """
+import asyncio, os
+from warmcell.machine import jail
+def die(self, launcher):
+    print(launcher.pid, flush=True)
+    os.kill(os.getpid(), 9)
+jail.Jail.__init__ = die
+asyncio.run(jail.probe())
+"""
+    session = int(subprocess.run([sys.executable, "-c", program], stdout=PIPE).stdout)
+
+    def is_left(process):
+        with contextlib.suppress(ProcessLookupError):
+            return os.getsid(process.pid) == session and is_alive(process)
+
+    wait_for(lambda: not any(map(is_left, psutil.process_iter())))

@@ -12,6 +12,7 @@ from warmcell.diagnostics import verify
 from warmcell.diagnostics.harness import Breach, Harness, harness
 from warmcell.link import identity
 from warmcell.machine import jail
+from warmcell_guest.shared import calls
 
 
 @pytest.mark.parametrize("name", ["network", "dns", "host files", "host environment", "namespaces"])
@@ -27,7 +28,7 @@ async def test_a_check_fails_when_its_probe_runs_with_no_vm(template, monkeypatc
 
 
 async def test_clones_with_no_identity_step_are_found_out(template, monkeypatch):
-    monkeypatch.setattr(identity, "assign", lambda link, **_: link.call("flush"))
+    monkeypatch.setattr(identity, "assign", lambda link, **_: link.call(calls.Flush()))
     with harness(template) as ours, pytest.raises(Breach) as breach:
         await verify.CHECKS["clones"](ours)
     for part in ("random", "authkey", "session", "hostname", "machine-id", "boot_id", "numpy"):
@@ -35,12 +36,14 @@ async def test_clones_with_no_identity_step_are_found_out(template, monkeypatch)
 
 
 def test_a_weakened_jail_is_a_failure_in_the_report(template, monkeypatch):
-    arguments = jail._arguments
+    arguments = jail._options
     monkeypatch.setattr(verify, "CHECKS", {"vmm jail": verify.CHECKS["vmm jail"]})
     monkeypatch.setattr(
         jail,
-        "_arguments",
-        lambda given: ["--bind" if word == "--ro-bind" else word for word in arguments(given)] + ["A=1"],
+        "_options",
+        lambda given: (
+            ["--bind" if word == "--ro-bind" else word for word in arguments(given)] + ["--setenv", "A", "1"]
+        ),
     )
     result = CliRunner().invoke(main, ["verify", "--json"])
     report = json.loads(result.stdout)

@@ -8,6 +8,7 @@ from warmcell.server.app import ROUTES
 from warmcell.server.operations import operations_of
 
 K, S = "/api/kernels/{id}", "/api/sessions/{session}"
+P = K + "/processes/{process}"
 
 # The kernel and the session are ada's. `minted` has a token for that kernel, and `elsewhere` for another of
 # hers. A caller with no token, or with a wrong, expired or revoked one, gets 401 unless the route is public.
@@ -31,6 +32,18 @@ TABLE = {
     ("POST", f"{K}/resume"): (200, 404, 200, 200, 404),
     ("POST", f"{K}/fork"): (201, 404, 201, 403, 404),
     ("POST", f"{K}/execute"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/shutdown"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/signal"): (204, 404, 204, 204, 404),
+    ("POST", f"{K}/commands"): (200, 404, 200, 200, 404),
+    ("GET", f"{K}/processes"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/processes"): (201, 404, 201, 201, 404),
+    ("GET", P): (200, 404, 200, 200, 404),
+    ("DELETE", P): (204, 404, 204, 204, 404),
+    ("GET", f"{P}/output"): (200, 404, 200, 200, 404),
+    ("POST", f"{P}/stdin"): (204, 404, 204, 204, 404),
+    ("POST", f"{P}/wait"): (200, 404, 200, 200, 404),
+    ("POST", f"{P}/signal"): (204, 404, 204, 204, 404),
+    ("POST", f"{P}/resize"): (204, 404, 204, 204, 404),
     ("POST", f"{K}/tokens"): (201, 404, 201, 403, 404),
     ("GET", f"{K}/channels"): (101, 404, 101, 101, 404),
     ("GET", f"{K}/checkpoints"): (200, 404, 200, 200, 404),
@@ -84,6 +97,8 @@ def attach(ada, path):
     if "checkpoints/" in path:
         ada.http.post(f"{kernel}/checkpoints", json={"name": "warmcell"})
     names = {"name": "warmcell", "filename": "app.js" if "static" in path else "logo-32x32.png", "path": "f"}
+    if "{process}" in path:
+        names["process"] = ada.http.post(f"{kernel}/processes", json={"command": "cat"}).json()["id"]
     return kernel, path.format(id=session["kernel"]["id"], session=session["id"], **names)
 
 
@@ -96,6 +111,9 @@ def call(caller, method, url, kernel):
             return refusal.response.status_code, ""
     bodies = {
         "execute": {"code": "1"},
+        "commands": {"command": "true"},
+        "processes": {"command": "true"},
+        "signal": {"number": 18},
         "checkpoints": {"name": "c"},
         "sessions": {"path": "b", "kernel": {"id": kernel[13:]}},
     }

@@ -1,6 +1,7 @@
 """Resumes, rollbacks and restarts that fail, agents that are slow, and a host that runs short."""
 
 import asyncio
+import contextlib
 import errno
 import gc
 import io
@@ -46,7 +47,7 @@ def impatient(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_the_fleet_agrees_with_the_model(open_manager, fake, seed):
+async def test_the_host_agrees_with_the_model(open_manager, fake, seed):
     await agree_with_the_model(open_manager, seed, lambda: len(fake.machines), delays=[0, 0.001, 0.01])
 
 
@@ -168,27 +169,29 @@ async def test_an_idle_suspend_that_fails_is_tried_again(manager, fake):
 async def test_a_call_that_is_cancelled_does_not_keep_its_answer(managed, fake):
     kernel = managed.kernel
     await run(kernel, f"files['big'] = bytes({MIB})")
-    downloads = [files.Download(kernel, "big") for _ in range(8)]
-    for download in downloads:
-        await download.open()
+    opened = contextlib.AsyncExitStack()
+    downloads = [await opened.enter_async_context(files.open_path(kernel, "big")) for _ in range(8)]
     fake.hold("read_file")
     tracemalloc.start()
     for download in downloads:
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(anext(download.chunks()), 0.01)
+            await asyncio.wait_for(anext(download.chunks), 0.01)
     fake.release("read_file")
     assert await value(kernel, "x") == 1  # and its late answers did not count as unasked-for
     gc.collect()
     held, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
+    await opened.aclose()
     assert held < 4 * MIB
 
 
 @pytest.mark.parametrize("is_old", [False, True])
-async def test_a_slow_agent_is_waited_for(managed, fake, impatient, is_old):
+async def test_a_slow_agent_is_waited_for(start, fake, impatient, is_old):
     """A new agent answers pings meanwhile. An old one cannot, but its VM is seen to be computing."""
-    kernel, before = managed.kernel, fake.steps["flush"]
-    fake.has_old_agent = kernel.process.machine.is_computing = is_old
+    fake.has_old_agent = is_old
+    kernel = await start()
+    await run(kernel, "x = 1")
+    kernel.process.machine.is_computing, before = is_old, fake.steps["flush"]
     fake.hold("flush")
     suspending = asyncio.create_task(kernel.suspend())
     await until(lambda: fake.steps["flush"] > before)
@@ -208,8 +211,9 @@ async def test_a_call_that_takes_too_long_fails_and_the_kernel_lives(managed, fa
     assert await value(managed.kernel, "x") == 1
 
 
-async def test_a_guest_that_neither_answers_nor_computes_has_hung(kernel, fake, impatient):
+async def test_a_guest_that_neither_answers_nor_computes_has_hung(start, fake, impatient):
     fake.has_old_agent = True
+    kernel = await start()
     fake.hold("flush")
     with pytest.raises((KernelDead, LinkError), match="the guest stalled"):
         await kernel.suspend()
@@ -229,8 +233,9 @@ async def test_a_slow_call_holds_up_no_message_and_no_idle_suspend_cuts_it_short
     await removing
 
 
-async def test_an_old_agents_upload_is_synced_before_it_is_acknowledged(kernel, fake):
+async def test_an_old_agents_upload_is_synced_before_it_is_acknowledged(start, fake):
     fake.has_old_agent = True
+    kernel = await start()
     await files.write(kernel, "up", workspace.chunks(io.BytesIO(b"whole")))
     kernel.process.link.close("the VM was killed")
     await until(lambda: kernel.state is State.DEAD)

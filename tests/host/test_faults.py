@@ -24,7 +24,7 @@ from warmcell.errors import WarmcellError
 from warmcell.kernel import files, kernel_process
 from warmcell.kernel.lifecycle import State
 from warmcell.manager import checkpoints
-from warmcell.manager.host import open_host
+from warmcell.manager.durable_host import open_host
 from warmcell.models import NewFork
 from warmcell_guest.shared.wire import FILE_CHUNK
 
@@ -66,7 +66,7 @@ OPERATIONS = {
         lambda _, managed: files.write(managed.kernel, "up", workspace.chunks(io.BytesIO(NEW_FILE))),
         [Seen(upload=len(NEW_FILE))],
     ),
-    "delete": (lambda manager, managed: manager.delete(managed), []),
+    "delete": (lambda manager, managed: manager.remove(managed), []),
 }
 CASES = [
     *((name, "running") for name in OPERATIONS if name != "resume"),
@@ -76,7 +76,7 @@ CASES = [
 
 @pytest.fixture
 async def scene(settings, tmp_path, monkeypatch):
-    """Opens a fleet on a new copy of one state folder, whose kernel is `BEFORE`."""
+    """Opens a host on a new copy of one state folder, whose kernel is `BEFORE`."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(kernel_process, "_RECONNECT_DELAY", 0)
     async with open_host(tmp_path / "original", settings) as manager:
@@ -133,7 +133,7 @@ async def inspect(folder, settings):
                 assert memory == file
                 seen = dataclasses.replace(seen, checkpoint=memory)
             found.append(seen)
-            await manager.delete(managed)
+            await manager.remove(managed)
     return found
 
 

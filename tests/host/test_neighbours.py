@@ -21,19 +21,19 @@ from warmcell.kernel.lifecycle import State
 from warmcell_guest.shared.wire import MIB
 
 LIMITS = {
-    "server.backlog:INTERVAL": 0.05,
-    "server.backlog:_GRACE": 0.1,
-    "server.backlog:MAX_UNREAD": 50 * MIB,
-    "server.backlog:MAX_OWNER_REPLAY": 6 * MIB,
-    "server.backlog:MAX_TOTAL_REPLAY": 9 * MIB,
+    "manager.backlog:INTERVAL": 0.05,
+    "manager.backlog:_GRACE": 0.1,
+    "manager.backlog:MAX_UNREAD": 50 * MIB,
+    "manager.backlog:MAX_OWNER_REPLAY": 6 * MIB,
+    "manager.backlog:MAX_TOTAL_REPLAY": 9 * MIB,
     "server.inflight:MAX_IN_TRANSIT": 24 * MIB,
 }
 TIMEOUTS = {
-    "server.backlog:INTERVAL": 0.05,
-    "server.backlog:REPLAY_TTL": 0.1,
+    "manager.backlog:INTERVAL": 0.05,
+    "manager.backlog:REPLAY_TTL": 0.1,
     "server.channels:PING_INTERVAL": 0.1,
     "server.channels:PING_TIMEOUT": 1,
-    "server.files:UPLOAD_TIMEOUT": 1,
+    "server.streaming:UPLOAD_TIMEOUT": 1,
     "server.sockets:SEND_TIMEOUT": 1,
 }
 

@@ -69,7 +69,7 @@ async def test_the_longest_idle_makes_room_and_busy_kernels_do_not(
                 await action()
         crowd = await asyncio.gather(*(create(manager) for _ in range(4)), return_exceptions=True)
         assert [type(refusal) for refusal in crowd] == [Unavailable] * 4
-        await manager.delete(third)
+        await manager.remove(third)
         assert (await value(second.kernel, "x"), len(manager.kernels)) == (2, 2)
 
 
@@ -122,7 +122,7 @@ async def test_stored_bytes_count_snapshots_and_checkpoints(open_manager, templa
             with pytest.raises(LimitExceeded, match="max_stored_mib"):
                 await action()
         await run(managed.kernel, "del noise")
-        await manager.delete(managed)
+        await manager.remove(managed)
         assert await create(manager)
 
 

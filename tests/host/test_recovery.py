@@ -72,7 +72,7 @@ async def test_kernels_come_back_without_their_database(stored, open_manager, tm
 async def test_an_older_copy_of_the_database_takes_nothing_back(stored, open_manager, tmp_path, caplog):
     older = (database := tmp_path / "state/state.sqlite").read_bytes()
     async with open_manager() as manager:
-        await manager.delete(manager.kernels[stored[0].name])
+        await manager.remove(manager.kernels[stored[0].name])
         await run(manager.kernels[stored[1].name].kernel, "x = 'later'")
         await run((newer := await create(manager)).kernel, "x = 'new'")
     database.write_bytes(older)
@@ -116,7 +116,7 @@ async def test_a_kernel_that_cannot_be_read_is_left_as_it_is_with_its_pins(
     before = contents(stored[0])
     async with open_manager() as manager:
         [other] = manager.kernels.values()
-        await manager.delete(other)
+        await manager.remove(other)
     assert (contents(stored[0]), cause in caplog.text) == (before, True)
     assert pins.pinned(settings.home, tmp_path / "state")
     path.write_text(original)

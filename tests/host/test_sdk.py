@@ -1,4 +1,4 @@
-"""The SDK's plumbing: threads, fleets, forks of the process, and its exit."""
+"""The SDK's plumbing: threads, hosts, forks of the process, and its exit."""
 
 import concurrent.futures
 import gc

@@ -110,7 +110,9 @@ def hanging_kvm(monkeypatch, settings):
             return machine
 
     probe_cache.forget(settings.home)
-    monkeypatch.setattr(kvm, "check", lambda: None)
+    processor = {**kvm._processor(), "flags": "svm"}
+    monkeypatch.setattr(kvm, "_processor", lambda: processor)
+    monkeypatch.setattr(kvm, "require_device", lambda *_: None)
     monkeypatch.setattr(Qemu, "boot", boot)
     monkeypatch.setattr(backends, "BOOT_TIMEOUT", 0.5)
     yield boots

@@ -5,7 +5,7 @@ import unittest
 import jupyter_kernel_test
 import pytest
 
-from helpers import wait_for
+from helpers import kernel_behind, wait_for
 
 pytestmark = pytest.mark.usefixtures("template")
 
@@ -49,7 +49,7 @@ class TestKernel(NothingSkipped, jupyter_kernel_test.KernelTests):
         So take the reply only when the kernel is done with the request.
         """
         reply = super().get_non_kernel_info_reply(timeout)
-        wait_for(lambda: not self.km.provisioner.bridged.upstream.kernel.process.activity.pending)
+        wait_for(lambda: not kernel_behind(self.km).process.activity.pending)
         return reply
 
 

@@ -13,7 +13,7 @@ import zmq
 from jupyter_client.ioloop import AsyncIOLoopKernelManager
 from jupyter_client.manager import KernelManager
 
-from helpers import DEADLINE, is_alive, next_output, output_of, scratch_folders, vmms, wait_for
+from helpers import DEADLINE, is_alive, kernel_behind, next_output, output_of, scratch_folders, vmms, wait_for
 from warmcell.errors import HostError, InvalidInput, NotFound
 from warmcell.jupyter import bridge
 from warmcell.kernel.lifecycle import State
@@ -70,7 +70,7 @@ def test_several_clients_share_output_and_get_their_own_replies(launch):
 
 def test_clients_stay_connected_while_it_sleeps(launch):
     manager, client = launch({"idle_suspend": 0.5})
-    kernel = manager.provisioner.bridged.upstream.kernel
+    kernel = kernel_behind(manager)
     output_of(client, "x = 1")
     wait_for(lambda: kernel.state is State.SUSPENDED)
     launch.connect(manager)

@@ -68,7 +68,7 @@ def test_a_fork_of_it_has_only_its_own_files(launch, gateway, access, tmp_path):
     (tmp_path / "shared").touch()
     manager, client = launch(access, cwd=tmp_path)
     output_of(client, "import os; open('own', 'w').close()")
-    child = gateway.http.post(f"/api/kernels/{manager.provisioner.bridged.upstream.id}/fork").headers[
+    child = gateway.http.post(f"/api/kernels/{manager.provisioner.bridged.handle.id}/fork").headers[
         "Location"
     ]
     assert gateway.execute(child, "os.listdir(), os.path.exists('shared')")["text"] == "(['own'], False)"
@@ -94,7 +94,7 @@ def test_it_needs_nothing_of_linux(access, tmp_path):
     program = """
 import sys
 from jupyter_client.manager import run_kernel
-import warmcell.jupyter.provisioner, warmcell.jupyter.remote
+import warmcell.jupyter.provisioner, warmcell.service.http.service
 sys.modules["warmcell.machine"], sys.platform = None, "darwin"
 assert not [name for name in sys.modules if name.startswith("warmcell.machine.")]
 with run_kernel(kernel_name="warmcell") as client:

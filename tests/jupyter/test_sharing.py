@@ -172,7 +172,7 @@ def test_in_place_never_replaces_a_newer_file_of_the_users_nor_opens_up_a_privat
     output_of(client, f"def later():\n {later}\nthreading.Thread(target=later).start()")
     for name in ("opened", "rival", "go"):
         (tmp_path / name).write_text("user")
-    asyncio.run(portal.call(manager.provisioner.bridged.upstream.refresh(Refresh())))
+    asyncio.run(portal.call(manager.provisioner.bridged.handle.refresh_share(Refresh())))
     next_output(client, "stream")
     assert output_of(client, "print(open('opened').read(), open('rival').read())") == "user user\n"
     assert files_in(tmp_path) == {
@@ -222,7 +222,7 @@ def test_a_home_or_root_is_shared_only_when_asked_for(launch, tmp_path, monkeypa
 
 def test_what_comes_back_is_within_the_disk_quota(launch, tmp_path):
     manager, client = launch(cwd=tmp_path)
-    manager.provisioner.bridged._sharing._writeback._outbox.room = (
+    manager.provisioner.bridged._sharing._writeback._writer.budget = (
         3 << 20
     )  # as if nearly all of it had been used
     told = output_of(client, "!truncate -s 2M a b; truncate -s 1T c")

@@ -104,4 +104,4 @@ async def test_random_overlapping_steps_agree_with_a_model(kernel, seed):
     outcomes = await asyncio.gather(*racers, kernel.remove(), return_exceptions=True)
     assert all(outcome is None or isinstance(outcome, KernelDead) for outcome in outcomes), outcomes
     await until(lambda: not vmms())
-    assert (kernel.state, kernel.folder.exists()) == (State.DEAD, False)
+    assert (kernel.state, kernel.folder.exists()) == (State.REMOVED, False)

@@ -95,11 +95,11 @@ def test_after_sigkill_a_running_kernel_has_its_files_and_says_that_memory_was_l
 @pytest.mark.parametrize(
     ("action", "when", "function", "survives"),
     [
-        ("suspend", "before", "manager.store:Store.save", False),
-        ("suspend", "after", "manager.store:Store.save", True),
+        ("suspend", "before", "manager.durable_store:DurableStore.save", False),
+        ("suspend", "after", "manager.durable_store:DurableStore.save", True),
         ("resume", "before", "bundle.layout:withdraw", True),
         ("resume", "after", "kernel.kernel_process:KernelProcess._go_on", False),
-        ("checkpoints/old/rollback", "after", "manager.store:Store.save", True),
+        ("checkpoints/old/rollback", "after", "manager.durable_store:DurableStore.save", True),
     ],
 )
 def test_killed_at_a_turning_point_memory_is_whole_or_said_to_be_lost(

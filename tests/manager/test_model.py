@@ -39,7 +39,7 @@ class Model:
             assert set(held) <= set(added)
 
 
-async def test_the_fleet_agrees_with_the_model(open_manager):
+async def test_the_host_agrees_with_the_model(open_manager):
     """On real VMs. More seeds run on the fake backend."""
     await agree_with_the_model(open_manager, 0, lambda: len(vmms()), delays=[0, 0.02, 0.2])
 
@@ -58,13 +58,13 @@ async def agree_with_the_model(open_manager, seed, count_machines, delays):
             elif step == "fork":
                 forks[await manager.fork(managed, NewFork())] = managed
             elif step == "stop":
-                await manager.delete(managed)
+                await manager.remove(managed)
             else:
                 await {"suspend": kernel.suspend, "interrupt": kernel.signal, "restart": kernel.restart}[
                     step
                 ]()
         except KernelDead:
-            assert kernel.removed
+            assert kernel.state is State.REMOVED
         except Unavailable:
             model.steps.discard(step)
         assert len(manager.admission.reservations) <= MAX_RUNNING

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmcell._util import sparse
+from warmcell.bundle.keys import DataKey
 from warmcell.bundle.snapshot_file import SnapshotFile
 from warmcell.errors import IntegrityError
 from warmcell.machine.base import MachineState
@@ -21,7 +22,7 @@ PAGES = [(n << 20, bytes([n]) * (1 << 19)) for n in range(5)]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    snapshot = SnapshotFile(home / "snapshot", home, "kernel", "template", os.urandom(32))
+    snapshot = SnapshotFile(home / "snapshot", DataKey("kernel").derive, "kernel", "template", os.urandom(32))
     snapshot.write(MachineState(b"devices", PAGES))
     return snapshot
 
@@ -34,7 +35,7 @@ def test_it_is_small_private_and_reads_back(written):
 
 
 def test_a_large_one_reads_back_and_does_not_fill_the_page_cache(written):
-    large = dataclasses.replace(written, path=written.home / "large")
+    large = dataclasses.replace(written, path=written.path.with_name("large"))
     pages = [(n << 20, os.urandom(1 << 20)) for n in range(80)]
     size = large.write(MachineState(b"devices", pages))
     cached = ctypes.create_string_buffer(size // sparse.PAGE + 1)
@@ -55,7 +56,9 @@ def test_any_damage_is_refused(written, data, how):
         list(damaged.read().pages)
 
 
-@pytest.mark.parametrize("field", ["kernel_id", "template_id", "home"])
-def test_it_is_bound_to_its_kernel_template_and_host(written, tmp_path, field):
+@pytest.mark.parametrize("field", ["kernel_id", "template_id", "derive"])
+def test_it_is_bound_to_its_kernel_template_and_key(written, field):
     with pytest.raises(IntegrityError):
-        dataclasses.replace(written, **{field: tmp_path if field == "home" else "other"}).read()
+        dataclasses.replace(
+            written, **{field: DataKey("kernel").derive if field == "derive" else "other"}
+        ).read()

@@ -6,33 +6,24 @@ import struct
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from links import Pair
 
 from warmcell_guest.shared import wire
-from warmcell_guest.shared.wire import CHUNK, WINDOW, Endpoint, Kind, Lane, Phase, ProtocolError, frame
+from warmcell_guest.shared.wire import (
+    CHUNK,
+    WINDOW,
+    Capability,
+    Endpoint,
+    Kind,
+    Lane,
+    Phase,
+    ProtocolError,
+    frame,
+)
 
 lanes = st.sampled_from(Lane)
 sizes = st.sampled_from([0, 1, CHUNK - 9, CHUNK - 8, CHUNK - 7, 3 * CHUNK, 20 * CHUNK])
 sides = st.sampled_from([0, 1])
-
-
-class Pair:
-    """A host, a guest, and the bytes on their way from each."""
-
-    def __init__(self):
-        self.ends = self.host, self.guest = Endpoint(host=True), Endpoint(host=False)
-        self.in_flight = [b"", b""]
-        self.host.dial()
-        self.settle()
-
-    def carry(self, side, count=None):
-        data = self.in_flight[side] + self.ends[side].data_to_send()
-        self.ends[1 - side].receive_data(data[:count])
-        self.in_flight[side] = data[len(data[:count]) :]
-        return bool(data)
-
-    def settle(self):
-        while self.carry(0) | self.carry(1):
-            pass
 
 
 steps = st.one_of(
@@ -61,13 +52,8 @@ def test_every_message_arrives_once_and_in_order_across_pauses(script):
         elif action == "pop":
             pop(side, lane)
         else:
-            pair.host.pause()
-            while pair.host.phase is not Phase.PAUSED:
-                pair.carry(0), pair.carry(1)
-            assert pair.in_flight == [b"", b""]
-            pair.host.dial()
-            while pair.host.phase is not Phase.OPEN:
-                pair.carry(0), pair.carry(1)
+            pair.pause()
+            pair.dial()
     for _ in script:
         pair.settle()
         for side, lane in sent:
@@ -94,10 +80,29 @@ def test_a_lane_that_is_not_read_holds_one_window_and_no_other_lane():
     assert held == WINDOW
 
 
-def test_the_first_frame_of_version_1_never_changes():
+def kinds_in(data):
+    kinds = set()
+    while data:
+        kind, _, length = wire.HEADER.unpack_from(data)
+        kinds.add(kind)
+        data = data[wire.HEADER.size + length :]
+    return kinds
+
+
+def test_an_agent_of_version_1_is_sent_no_frame_that_it_would_die_of():
     host = Endpoint(host=True)
     host.dial()
-    assert host.data_to_send().startswith(b"\x01\x00\x00\x00\x00\x0cwarmcell\x00\x00\x00\x01")
+    sent = host.data_to_send()
+    assert sent.startswith(b"\x01\x00\x00\x00\x00\x0cwarmcell")
+    host.receive_data(b"\x01\x00\x00\x00\x00\x0cwarmcell\x00\x00\x00\x01")
+    assert (host.phase, host.capabilities, host.streams.can_open) == (Phase.OPEN, set(), False)
+    host.pause()
+    assert kinds_in(sent + host.data_to_send()) == {Kind.HELLO, Kind.CREDIT, Kind.PAUSE}
+
+
+def test_each_side_has_the_capabilities_that_both_have():
+    pair = Pair(guest_offers=[Capability.STREAMS, "from-the-future"])
+    assert pair.host.capabilities == pair.guest.capabilities == {Capability.STREAMS}
 
 
 def test_a_guest_of_a_later_version_is_named():
@@ -111,8 +116,14 @@ frames = st.one_of(
     st.builds(frame, st.sampled_from(Kind), lanes, st.binary(max_size=16)),
     st.builds(frame, st.just(Kind.LAST), lanes, st.lists(st.binary(max_size=4), max_size=3).map(wire.pack)),
     st.builds(frame, st.just(Kind.MORE), lanes, st.just(bytes(CHUNK))),
-    st.builds(wire.HEADER.pack, st.integers(0, 7), st.integers(0, 7), st.integers(0, 2**32 - 1)),
+    st.builds(wire.HEADER.pack, st.integers(0, 9), st.integers(0, 7), st.integers(0, 2**32 - 1)),
     st.binary(max_size=8),
+    st.builds(
+        lambda op, number, body: frame(Kind.STREAM, payload=bytes([op, 0, 0, 0, number]) + body),
+        st.integers(0, 6),
+        st.integers(0, 4),
+        st.binary(max_size=5) | st.just(bytes(CHUNK)),
+    ),
 )
 
 
@@ -120,6 +131,7 @@ frames = st.one_of(
 @given(st.lists(frames, max_size=10), st.booleans())
 def test_fuzzed_frames_raise_nothing_but_protocol_errors(stream, pausing):
     host = Pair().host
+    host.streams.open(b"")
     if pausing:
         host.pause()
     with contextlib.suppress(ProtocolError):

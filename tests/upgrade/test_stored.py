@@ -215,3 +215,13 @@ def test_prune_spares_what_the_old_kernels_need(host, stored):
         host.warmcell("image", "prune")
         with host.gateway() as gateway:
             assert state_of(gateway, getattr(stored, name)) == (name, name)
+
+
+def test_an_old_agent_runs_commands_and_has_processes_after_a_restart(stored, gateway):
+    kernel, command = stored.idle, {"command": "echo $KEY $MORE", "env": {"MORE": "more"}}
+    assert post(gateway, f"{kernel}/commands", **command)["stdout"].split() == [*ENV["KEY"].split(), "more"]
+    refused = gateway.http.post(f"{kernel}/processes", json=command)
+    assert (refused.status_code, "restart this kernel to use it" in refused.text) == (501, True)
+    assert state_of(gateway, kernel) == ("idle", "idle")
+    post(gateway, f"{kernel}/restart")
+    assert post(gateway, f"{kernel}/processes", **command)["pid"]

@@ -17,7 +17,7 @@ def remove(path: str) -> None:
                     os.kill(int(pid), 9)
             os.rmdir(folder)
     else:
-        import shutil  # only now: the janitor starts while a user waits for a first result
+        import shutil  # only now: this script starts while a user waits for a first result
 
         shutil.rmtree(path)
 

@@ -26,7 +26,8 @@ _caller: contextvars.ContextVar[Callable[[Callback], Awaitable[object]]] = conte
 
 async def call(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on the background loop. Cancelling the caller cancels it there."""
-    if (theirs := asyncio.get_running_loop()) is _loop():
+    theirs = asyncio.get_running_loop()
+    if theirs is _loop():
         return await work
 
     async def perform(callback: Callback) -> object:

@@ -4,12 +4,11 @@ import contextlib
 import itertools
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
 from warmcell._util import text
 from warmcell.errors import HostError, InvalidInput, LimitExceeded
-from warmcell.workspace import Sink
 
 DEFAULT_NAME = "warmcell-out"
 MAX_DEPTH = 64
@@ -31,15 +30,20 @@ def is_hidden(name: str) -> bool:
 
 
 class SafeWriter:
-    """`room` is the bytes that it may take. `root` may be a link; nothing beneath it is followed."""
+    """Writes files beneath `root`.
 
-    def __init__(self, root: Path, room: int) -> None:
+    `budget` is the bytes that it may take. `root` may be a link; nothing beneath it is followed.
+    """
+
+    def __init__(self, root: Path, budget: int) -> None:
         self.root = root
-        self.room = room
+        self.budget = budget
         self.saved: dict[str, tuple[Path, Stamp | None]] = {}  # by key
 
     @contextlib.contextmanager
-    def create(self, name: str, *, key: str | None = None, overwrite: bool = False) -> Iterator[Sink]:
+    def create(
+        self, name: str, *, key: str | None = None, overwrite: bool = False
+    ) -> Iterator[Callable[[bytes], object]]:
         """The file appears, whole, if the block succeeds.
 
         Unless told to, it overwrites only what it last saved under this `key`, and numbers a name in use.
@@ -69,7 +73,7 @@ class SafeWriter:
                 partial.unlink(missing_ok=True)
         except OSError as error:
             raise HostError(f"cannot write {text.one_line(str(path))}: {error.strerror}") from error
-        self.room -= size + (_BLOCK if freed is None else -freed)
+        self.budget -= size + (_BLOCK if freed is None else -freed)
         self.saved[key] = (path, stamp(path))
 
     def _path(self, name: str) -> Path:
@@ -88,10 +92,10 @@ class SafeWriter:
             if not folder.is_dir():
                 self._require(_BLOCK)
                 folder.mkdir()
-                self.room -= _BLOCK
+                self.budget -= _BLOCK
 
     def _require(self, size: int) -> None:
-        if size > self.room:
+        if size > self.budget:
             raise LimitExceeded("the files that came back add up to more than `disk_mib`")
 
 

@@ -15,33 +15,33 @@ from warmcell.errors import HostError, is_shortage, on_host
 
 
 @this_process.cache
-def _janitor() -> subprocess.Popen[bytes]:
+def _cleaner() -> subprocess.Popen[bytes]:
     return cleanup.start(cleanup_local.__file__)
 
 
-def _tell_janitor(order: bytes) -> None:
-    pipe = _janitor().stdin
+def _tell_cleaner(order: bytes) -> None:
+    pipe = _cleaner().stdin
     assert pipe is not None
     with contextlib.suppress(BrokenPipeError):  # the next process's sweep is the fallback
         pipe.write(order + b"\0")
 
 
-def start_janitor() -> None:
+def start_cleaner() -> None:
     """Now, so that a later order reaches it at once, and cannot fail."""
-    _janitor()
+    _cleaner()
 
 
 def kill_after_exit(group: int) -> None:
-    _tell_janitor(b"+%d" % group)
+    _tell_cleaner(b"+%d" % group)
 
 
 def spare_after_exit(group: int) -> None:
-    _tell_janitor(b"-%d" % group)
+    _tell_cleaner(b"-%d" % group)
 
 
 def remove_after_exit(path: Path) -> None:
     owner = os.getpid()
-    _tell_janitor(bytes(path.absolute()))
+    _tell_cleaner(bytes(path.absolute()))
 
     @atexit.register
     def remove_now() -> None:

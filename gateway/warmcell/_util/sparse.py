@@ -71,5 +71,6 @@ def read(path: Path) -> Generator[Extent, None, None]:
 def nonzero_pages(extents: Iterable[Extent]) -> Iterator[Extent]:
     for offset, data in extents:
         for start in range(0, len(data), PAGE):
-            if (page := data[start : start + PAGE]) != ZERO_PAGE:
+            page = data[start : start + PAGE]
+            if page != ZERO_PAGE:
                 yield offset + start, page

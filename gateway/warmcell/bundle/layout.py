@@ -1,4 +1,4 @@
-"""A stopped life as files: two disks and a snapshot in one folder, and a SnapshotInfo that opens them.
+"""A suspended kernel as files: two disks and a snapshot in one folder, and a SnapshotInfo that opens them.
 
 A snapshot is in a folder, under its own name, only while the disks there match it. It is withdrawn before
 its guest runs again. So whenever we are killed, old memory cannot meet a newer disk.
@@ -29,6 +29,8 @@ _COARSEST_CLOCK_NS = 2 * 10**9  # of any file system
 
 
 class SnapshotInfo(msgspec.Struct, frozen=True):
+    """What a manifest says of a snapshot. The fields' names are a stored format."""
+
     template: str
     salt: bytes
     size: int
@@ -39,6 +41,7 @@ class SnapshotInfo(msgspec.Struct, frozen=True):
     renewal: Renewal = "none"  # how much of a new identity it is owed, as a copy, when it first runs
     disk_sizes: dict[str, int] = {}
     staged_in: str = ""  # after a rollback, the subfolder that its files are in until `install`
+    has_data_key: bool = False  # or else its key comes from the host key
 
     def path(self, folder: Path) -> Path:
         return snapshot_path(folder, self.salt)
@@ -46,6 +49,10 @@ class SnapshotInfo(msgspec.Struct, frozen=True):
 
 def snapshot_path(folder: Path, salt: bytes) -> Path:
     return folder / f"snapshot-{salt[:8].hex()}"
+
+
+def has_snapshot(snapshot: SnapshotInfo, folder: Path) -> bool:
+    return snapshot.path(folder).exists() or snapshot.path(folder / snapshot.staged_in).exists()
 
 
 def disk_sizes(folder: Path) -> dict[str, int]:

@@ -1,9 +1,24 @@
 """What is stored about a kernel. The fields' names are a stored format: add to them, and rename none."""
 
+import math
+
 import msgspec
 
+from warmcell.bundle.keys import WrappedKey
 from warmcell.bundle.layout import SnapshotInfo
-from warmcell.manager.policy import Policy
+
+
+class Policy(msgspec.Struct, frozen=True):
+    """When a kernel is suspended, and when it is removed. In seconds, where 0 is never."""
+
+    idle_suspend: float = 0
+    suspended_ttl: float = 0
+    max_lifetime: float = 0
+
+    def expiry(self, created: float, asleep_since: float | None) -> float:
+        """When the kernel is removed, as a Unix time, or infinity."""
+        of_age = created + (self.max_lifetime or math.inf)
+        return min(of_age, (asleep_since or math.inf) + (self.suspended_ttl or math.inf))
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -24,17 +39,22 @@ class Session(msgspec.Struct):
 
 
 class Record(msgspec.Struct):
+    """All that a process needs to take a kernel up. Its unsent messages are in its snapshot."""
+
     id: str
     owner: str
     image: str
     template: str
     created: float
     policy: Policy
-    env: bytes = b""  # sealed
+    generation: int = 0  # grows with each save, so that a stale copy of the bundle can be told
+    backend: str = ""
+    size: dict[str, int] = {}
+    key: WrappedKey | None = None
+    env: bytes = b""  # sealed with the data key, or with the host key if there is none
+    auto_restart: bool = True
     share_with: str | None = None
-    snapshot: SnapshotInfo | None = msgspec.field(
-        default=None, name="memento"
-    )  # void unless its file is there
+    snapshot: SnapshotInfo | None = msgspec.field(default=None, name="memento")  # void if its file is gone
     memory_lost: bool = False  # and no client had been told when it was suspended
     cpu_seconds: float = 0  # of the VMMs that have ended
     asleep_since: float | None = None

@@ -7,9 +7,9 @@ The records hold, in order: the device state; a count; that many pieces of the m
 their way to the guest, in MessagePack; batches of pages, as offset(8) length(4) bytes ...; and nothing.
 Version 1 has neither the count nor the messages.
 
-The key comes from the host key, the salt, and the ids of the kernel and its template. A record's nonce
-is its number and the last is empty, so none can be moved, dropped or added. The kernel remembers the salt,
-so one of its own earlier snapshots is refused too.
+The key comes from the kernel's data key (in version 1, the host key), the salt, and the ids of the kernel
+and its template. A record's nonce is its number and the last is empty, so none can be moved, dropped or
+added. The manifest names the salt, so one of the kernel's own earlier snapshots is refused too.
 """
 
 import dataclasses
@@ -29,7 +29,6 @@ from warmcell._util.sparse import MAX_EXTENT, Extent
 from warmcell._util.units import MIB
 from warmcell.errors import IntegrityError
 from warmcell.machine.base import MAX_DEVICE_STATE, MachineState
-from warmcell.storage import hostkey
 from warmcell_guest.shared.wire import Lane, Parts
 
 FORMAT, FORMAT_1 = b"warmcell snapshot 2\n", b"warmcell snapshot 1\n"
@@ -55,7 +54,7 @@ class SnapshotFile:
     """A suspended kernel's encrypted memory file. Its methods block."""
 
     path: Path
-    home: Path
+    derive: Callable[[bytes], bytes]  # gives a key for a purpose
     kernel_id: str
     template_id: str
     salt: bytes
@@ -128,7 +127,7 @@ class SnapshotFile:
 
     def _cipher(self) -> AESGCM:
         purpose = b"\0".join([b"snapshot", self.kernel_id.encode(), self.template_id.encode(), self.salt])
-        return AESGCM(hostkey.derive(self.home, purpose))
+        return AESGCM(self.derive(purpose))
 
     def _refusal(self, cause: str) -> IntegrityError:
         return IntegrityError(

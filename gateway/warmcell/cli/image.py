@@ -72,7 +72,8 @@ def record(name: str, **flags: object) -> None:
 
     home = settings_from(flags).home
     source = images.recipe_named(home, name)
-    if not (root := images.find_bases(home, source)[1]):
+    root = images.find_bases(home, source)[1]
+    if not root:
         raise NotFound(f"the image {name!r} is not built; run: warmcell image build --image {name}")
     click.echo(recipe.pinned(source, root.metadata["debian"], root.metadata["python"]), nl=False)
 

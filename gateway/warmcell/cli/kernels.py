@@ -9,14 +9,14 @@ from warmcell.errors import InvalidInput
 from warmcell.models import KernelModel
 
 if TYPE_CHECKING:
-    from warmcell.service.http_client import Client
+    from warmcell.service import KernelService
 
 
-def _client(flags: dict[str, object]) -> "Client":
-    from warmcell.service.http_client import Client
+def _service(flags: dict[str, object]) -> "KernelService":
+    from warmcell.service.http.service import HttpService
 
     settings = settings_from(flags)
-    return Client(settings.url or settings.served_at(settings.port), settings.token)
+    return HttpService(settings.url or settings.served_at(settings.port), settings.token)
 
 
 @click.command("list")
@@ -24,12 +24,7 @@ def _client(flags: dict[str, object]) -> "Client":
 @setting_flags("url", "token")
 def list_kernels(as_json: bool, **flags: object) -> None:
     """List a gateway's kernels, without waking any."""
-
-    async def fetch() -> list[KernelModel]:
-        async with _client(flags) as client:
-            return await client.get(list[KernelModel])
-
-    kernels = run_async(fetch())
+    kernels = run_async(_service(flags).kernels())
     if as_json:
         print_json(kernels)
     else:
@@ -51,19 +46,15 @@ def _command(name: str, help: str) -> click.Command:
     @setting_flags("url", "token")
     def command(id: str, as_json: bool, **flags: object) -> None:
         async def act() -> tuple[str, KernelModel | None]:
-            async with _client(flags) as client:
-                matches = [
-                    kernel.id for kernel in await client.get(list[KernelModel]) if kernel.id.startswith(id)
-                ]
-                if len(matches) > 1 or not id:
-                    raise InvalidInput(
-                        f"{len(matches)} kernels have an id that starts with {id!r}; give more of it"
-                    )
-                whole = matches[0] if matches else id
-                if name != "stop":
-                    return whole, await client.post(KernelModel, whole, name)
-                await client.send("DELETE", whole)
-                return whole, None
+            service = _service(flags)
+            matches = [kernel.id for kernel in await service.kernels() if kernel.id.startswith(id)]
+            if len(matches) > 1 or not id:
+                raise InvalidInput(
+                    f"{len(matches)} kernels have an id that starts with {id!r}; give more of it"
+                )
+            async with await service.get(matches[0] if matches else id) as handle:
+                await {"suspend": handle.suspend, "resume": handle.resume, "stop": handle.remove}[name]()
+                return handle.id, None if name == "stop" else await handle.describe()
 
         whole, model = run_async(act())
         if as_json:

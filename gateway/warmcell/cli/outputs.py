@@ -35,9 +35,12 @@ def note(line: str) -> None:
 
 
 class Outputs:
-    def __init__(self, folder: Path | None, room: int, *, quiet: bool) -> None:
+    def __init__(self, folder: Path | None, budget: int, *, quiet: bool) -> None:
         """A folder that the user has named may be a link. The default one may not."""
-        self._outbox, self._prefix = SafeWriter(folder or Path(), room), "" if folder else f"{DEFAULT_NAME}/"
+        self._writer, self._prefix = (
+            SafeWriter(folder or Path(), budget),
+            "" if folder else f"{DEFAULT_NAME}/",
+        )
         self._quiet = quiet
         self._charts = itertools.count(1)
 
@@ -56,7 +59,8 @@ class Outputs:
     def on_error(self, error: Error) -> None:
         if not self._quiet:
             lines = "\n".join(error.traceback).rstrip().splitlines()
-            if (summary := f"{error.name}: {error.value}".strip()) not in "\n".join(lines):
+            summary = f"{error.name}: {error.value}".strip()
+            if summary not in "\n".join(lines):
                 lines.append(summary)
             show("\n".join(lines) + "\n", sys.stderr)
 
@@ -64,18 +68,18 @@ class Outputs:
     def create(self, name: str) -> Iterator[Sink]:
         """A file that cannot be saved is reported, and stops no other."""
         try:
-            with self._outbox.create(f"{self._prefix}{name}") as write:
+            with self._writer.create(f"{self._prefix}{name}") as write:
                 yield write
         except WarmcellError as error:
             note(f"Not saved: {name}: {error}")
         else:
-            note(f"Saved {self._outbox.saved.popitem()[1][0]}")
+            note(f"Saved {self._writer.saved.popitem()[1][0]}")
 
     def _save_chart(self, data: dict[str, Any]) -> bool:
         for kind, suffix in _CHARTS.items():
             if kind in data and (content := _chart_bytes(kind, data[kind])):
                 names = (f"chart-{number}{suffix}" for number in self._charts)
-                folder = self._outbox.root / self._prefix
+                folder = self._writer.root / self._prefix
                 with self.create(next(name for name in names if not (folder / name).exists())) as write:
                     write(content)
                 return True

@@ -56,7 +56,8 @@ def run(
     if len({path.name for path in uploads}) < len(uploads):
         raise click.UsageError("two --file options have the same name, and both would go in /workspace")
     cells = read_cells(program) if program else [(code or "").encode(errors="replace").decode()]
-    if not (settings := settings_from(flags)).url:
+    settings = settings_from(flags)
+    if not settings.url:
         from warmcell.image.prepare import prepare
 
         with progress_display() as progress:

@@ -52,7 +52,8 @@ async def _serve(settings: Settings) -> None:
     with progress_display() as progress:
         backend = (await prepare(settings, progress)).backend
     logs.configure()
-    if (caps := doctor.caps()).status != "ok":
+    caps = doctor.caps()
+    if caps.status != "ok":
         log.warning("%s", caps.detail)
     if not tls and not origins.is_loopback(settings.ip):
         log.warning("tokens and code will cross the network in the clear; set `tls_cert`, or use a proxy")

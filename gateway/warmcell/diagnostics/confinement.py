@@ -1,11 +1,11 @@
 """Looks at a running VMM from outside, as the host's kernel describes it."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from warmcell.diagnostics.harness import Harness, require
 from warmcell.machine.base import DISKS
-from warmcell.machine.firecracker.api import RUN
 
 _NAMESPACES = ("user", "mnt", "pid", "ipc", "net")
 _DEVICES = {"null", "zero", "full", "random", "urandom", "tty", "pts", "kvm"}
@@ -27,13 +27,12 @@ _LOCKED_DOWN = {"CapPrm": 0, "CapEff": 0, "CapBnd": 0, "CapAmb": 0, "NoNewPrivs"
 
 async def vmm_jail(harness: Harness) -> str:
     async with harness.kernel() as kernel:
-        assert kernel.process.machine is not None
-        found = faults(kernel.process.machine.jail.pid, harness.canary_file)
+        found = faults(kernel.vmm_pid, harness.canary_file, harness.template.backend.writable_paths)
     require(not found, "the VMM " + "; ".join(found))
     return "own namespaces, seccomp, no capabilities or environment, not root; only its disks are writable"
 
 
-def faults(pid: int, host_file: Path) -> list[str]:
+def faults(pid: int, host_file: Path, writable: Collection[str] = DISKS) -> list[str]:
     """Each way in which a process is not jailed."""
     process = Path("/proc", str(pid))
     lines = (process / "status").read_text(errors="replace").splitlines()
@@ -54,13 +53,10 @@ def faults(pid: int, host_file: Path) -> list[str]:
         "sees the host's files": os.path.exists(f"{process}/root{host_file}"),
     }
     found += [fault for fault, present in symptoms.items() if present]
-    return found + [f"can write {path}" for path in _writable_mounts(process) if not _may_write(path)]
+    allowed = {*writable, *(f"/dev/{name}" for name in _DEVICES)}
+    return found + [f"can write {path}" for path in _writable_mounts(process) if path not in allowed]
 
 
 def _writable_mounts(process: Path) -> list[str]:
     mounts = (line.split() for line in (process / "mountinfo").read_text(errors="replace").splitlines())
     return [fields[4] for fields in mounts if "rw" in fields[5].split(",")]
-
-
-def _may_write(path: str) -> bool:
-    return path in (*DISKS, RUN) or path.removeprefix("/dev/") in _DEVICES

@@ -28,7 +28,8 @@ async def examine(settings: Settings) -> Report:
 
 
 async def _host() -> str:
-    if (system := (platform.system(), platform.machine())) != ("Linux", "x86_64"):
+    system = (platform.system(), platform.machine())
+    if system != ("Linux", "x86_64"):
         raise HostError(f"VMs need Linux on x86-64, and this is {' '.join(system)}")
     memory.check_access()
     return f"Linux {platform.release()} on x86-64"
@@ -43,9 +44,9 @@ async def _backend(settings: Settings) -> tuple[list[Check], dict[str, str]]:
     try:
         backends.check_request(settings)
         choice = backends.predict(settings)
-        if not choice and (toolbox := toolchain.find(settings.home)):
+        if not choice and (tools := toolchain.find(settings.home)):
             probe_cache.forget(settings.home)
-            choice = await backends.choose(settings, toolbox, lambda _: None, download=False)
+            choice = await backends.choose(settings, tools, lambda _: None, download=False)
     except WarmcellError as error:
         return [Check("backend", "fail", str(error))], {}
     if not choice:

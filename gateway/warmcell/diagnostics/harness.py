@@ -29,7 +29,10 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class Harness:
-    """`canary` is in our environment and in `canary_file`, for as long as the block lasts."""
+    """Starts kernels for a check.
+
+    `canary` is in our environment and in `canary_file`, for as long as the block lasts.
+    """
 
     def __init__(self, template: Template, canary: str, canary_file: Path) -> None:
         self.template = template

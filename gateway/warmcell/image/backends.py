@@ -4,21 +4,19 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from warmcell._util import aio, scratch, sparse, text
 from warmcell._util.units import MIB
-from warmcell.errors import HostError, InvalidInput
+from warmcell.errors import HostError
 from warmcell.image import initrd
-from warmcell.machine import kvm
+from warmcell.machine import registry
 from warmcell.machine.base import Backend, Hardware, Machine, MachineState, Size
-from warmcell.machine.firecracker import release
-from warmcell.machine.qemu.backend import Qemu
-from warmcell.machine.vsock import Vhost
+from warmcell.machine.registry import Candidate
 from warmcell.settings import Settings
 from warmcell.storage import probe_cache
-from warmcell.storage.artifacts import Artifact, ArtifactStore, Progress
+from warmcell.storage.artifacts import Artifact, Metadata, Progress
 
 BOOT_TIMEOUT = 60.0
 
@@ -41,107 +39,85 @@ class Choice:
         return _TRY_GVISOR if self.reasons and not self.backend.native else None
 
 
+class _Missing(HostError):
+    """Something that a candidate needs, and why this host lacks it."""
+
+    def __init__(self, what: str, cause: HostError) -> None:
+        super().__init__(f"{what} was asked for, but {cause}")
+        self.what = what
+        self.reason = f"No {what}: {cause}"
+
+
 def check_request(settings: Settings) -> None:
     """Refuse what is plainly impossible, before anything is built."""
-    if settings.backend == "firecracker" and not _allows_firecracker(settings):
-        raise InvalidInput("Firecracker needs KVM and vsock; set `accelerator` and `transport` to auto")
-    if settings.backend == "gvisor":
-        from warmcell.machine.gvisor.launch import check_host
-
-        if (settings.accelerator, settings.transport) != ("auto", "auto"):
-            raise InvalidInput("gVisor has no choice of `accelerator` or `transport`; set them to auto")
-        with _explained("gVisor was asked for"):
-            check_host()
-    if _needs_kvm(settings):
-        with _explained("KVM was asked for"):
-            kvm.check()
+    _first_possible(settings)
 
 
 def predict(settings: Settings) -> Choice | None:
-    """What `choose` will say, if that is certain with no tools to try."""
-    if settings.backend == "gvisor":
-        return Choice(_gvisor(Path(), ""), [])
-    reasons = []
-    if settings.accelerator != "tcg":
-        try:
-            kvm.check()
-            return None
-        except HostError as error:
-            reasons.append(f"No KVM: {error}")
-    return Choice(Qemu(Path(), "", "tcg", _qemu_transport(settings)), reasons)
+    """What `choose` will say, if that is certain with no toolchain to try."""
+    (spec, mode), reasons = _first_possible(settings)
+    return None if mode.accelerator == "kvm" else Choice(spec.load()(Path(), "", *mode), reasons)
 
 
 async def choose(settings: Settings, tools: Artifact, progress: Progress, *, download: bool = True) -> Choice:
-    """What was asked for by name is never replaced: that raises HostError."""
-    if settings.backend == "gvisor":
-        return Choice(recall(tools, {"backend": "gvisor"}), [])
-    accelerator, reasons = "tcg", []
-    if settings.accelerator != "tcg":
+    """The first candidate that works. What was asked for by name is never replaced: that raises HostError."""
+
+    async def install(candidate: Candidate) -> Backend:
+        return await candidate.spec.load().install(
+            tools, candidate.mode, settings, progress, download=download
+        )
+
+    missing: dict[str, _Missing] = {}
+    for candidate in registry.candidates(settings):
         try:
-            kvm.check()
-            await _try_booting(_qemu(tools, "kvm", "virtio-serial"), tools, progress)
-            accelerator = "kvm"
-        except HostError as error:
-            if _needs_kvm(settings):
-                raise HostError(f"KVM was asked for, but {error}") from error
-            reasons.append(f"No KVM: {error}")
-    if accelerator == "kvm" and _allows_firecracker(settings):
+            _check(candidate)
+            if candidate.mode.accelerator == "kvm":
+                with _needed_for("KVM"):
+                    await _try_booting(await install(registry.KVM_TRIAL), tools, progress)
+            with _needed_for(candidate.spec.title):
+                backend = await install(candidate)
+                if candidate.spec.needs_trial:
+                    await _try_booting(backend, tools, progress)
+            return Choice(backend, [one.reason for one in missing.values()])
+        except _Missing as error:
+            last = missing.setdefault(error.what, error)
+    raise last
+
+
+def recall(tools: Artifact, metadata: Metadata) -> Backend:
+    """The backend that a template's metadata describes."""
+    return registry.named(metadata["backend"]).load().recall(tools, metadata)
+
+
+def settings_that_read(backend: str, settings: Settings) -> Settings:
+    """`settings`, changed if need be so that the backend which they choose can read `backend`'s disks."""
+    spec = registry.BACKENDS.get(backend)
+    if not spec or all(other.disk_format == spec.disk_format for other in registry.allowed(settings)):
+        return settings
+    name = "auto" if spec.is_automatic else spec.name
+    return dataclasses.replace(settings, backend=name, accelerator="auto", transport="auto")
+
+
+def _first_possible(settings: Settings) -> tuple[Candidate, list[str]]:
+    """The first candidate that passes its quick checks, and why no better one does."""
+    missing: dict[str, _Missing] = {}
+    for candidate in registry.candidates(settings):
         try:
-            backend = _firecracker(tools, await release.obtain(settings, tools, progress, download=download))
-            await _try_booting(backend, tools, progress)
-            return Choice(backend, reasons)
-        except HostError as error:
-            if settings.backend == "firecracker":
-                raise HostError(f"Firecracker was asked for, but {error}") from error
-            reasons.append(f"No Firecracker: {error}")
-    return Choice(_qemu(tools, accelerator, _qemu_transport(settings)), reasons)
+            _check(candidate)
+            return candidate, [one.reason for one in missing.values()]
+        except _Missing as error:
+            last = missing.setdefault(error.what, error)
+    raise last
 
 
-def recall(tools: Artifact, metadata: Mapping[str, str]) -> Backend:
-    """The backend that a template's facts describe."""
-    if metadata["backend"] == "firecracker":
-        return _firecracker(tools, ArtifactStore(tools.home, "vmms").get(metadata["program"]))
-    if metadata["backend"] == "gvisor":
-        return _gvisor(tools.path, tools.metadata["debian"]["runsc"])
-    return _qemu(tools, metadata["accelerator"], metadata["transport"])
-
-
-def _needs_kvm(settings: Settings) -> bool:
-    return settings.accelerator == "kvm" or settings.backend == "firecracker"
-
-
-def _allows_firecracker(settings: Settings) -> bool:
-    return (
-        settings.backend != "qemu" and settings.accelerator != "tcg" and settings.transport != "virtio-serial"
-    )
-
-
-def _qemu_transport(settings: Settings) -> str:
-    if settings.transport != "vsock":
-        return "virtio-serial"
-    with _explained("vsock was asked for"):
-        Vhost.check()
-    return "vsock"
-
-
-def _qemu(tools: Artifact, accelerator: str, transport: str) -> Backend:
-    return Qemu(tools.path, tools.metadata["debian"]["qemu-system-x86"], accelerator, transport)
-
-
-def _firecracker(tools: Artifact, program: Artifact) -> Backend:
-    from warmcell.machine.firecracker.backend import Firecracker
-
-    return Firecracker(tools.path, program / "firecracker", program.metadata["version"])
-
-
-def _gvisor(tools: Path, version: str) -> Backend:
-    from warmcell.machine.gvisor.backend import Gvisor
-
-    return Gvisor(tools, version)
+def _check(candidate: Candidate) -> None:
+    for what, check in candidate.checks.items():
+        with _needed_for(what):
+            check()
 
 
 async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) -> None:
-    """And taking snapshots, of a booted guest and of a restored one, which a backend does differently."""
+    """Boot a guest, and snapshot both it and a clone of it, which a backend does differently."""
 
     async def trial() -> None:
         progress(f"Trying {backend.name} with KVM")
@@ -150,14 +126,14 @@ async def _try_booting(backend: Backend, tools: Artifact, progress: Progress) ->
             (folder / "initrd").chmod(0o444)
             hardware = Hardware.blank(_TRIAL_SIZE, folder / "initrd", folder)
             async with contextlib.AsyncExitStack() as stack:
-                stack.push_async_callback((booted := await backend.boot(hardware, folder / "initrd")).kill)
+                booted = await backend.boot(hardware, folder / "initrd")
+                stack.push_async_callback(booted.kill)
                 await _await_boot(booted)
                 state, saved = await booted.snapshot(), dataclasses.replace(hardware, memory=folder / "saved")
                 await aio.in_thread(sparse.create, saved.memory, _TRIAL_SIZE.memory_mib * MIB, state.pages)
                 saved.memory.chmod(0o444)
-                stack.push_async_callback(
-                    (clone := await backend.restore(saved, MachineState(state.devices))).kill
-                )
+                clone = await backend.restore(saved, MachineState(state.devices))
+                stack.push_async_callback(clone.kill)
                 await clone.proceed()
                 await clone.snapshot()
 
@@ -176,8 +152,8 @@ async def _await_boot(machine: Machine) -> None:
 
 
 @contextlib.contextmanager
-def _explained(request: str) -> Iterator[None]:
+def _needed_for(what: str) -> Iterator[None]:
     try:
         yield
     except HostError as error:
-        raise HostError(f"{request}, but {error}") from error
+        raise _Missing(what, error) from error

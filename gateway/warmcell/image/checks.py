@@ -19,7 +19,8 @@ async def first_clone(link: Link) -> dict[str, str]:
 
 
 async def second_clone(link: Link, recipe: Recipe, others: dict[str, str]) -> None:
-    if same := [int(at) for at, state in (await first_clone(link)).items() if others.get(at) == state]:
+    same = [int(at) for at, state in (await first_clone(link)).items() if others.get(at) == state]
+    if same:
         names = await warmup.inspect(link, f"name_generators({same})", list[str])
         if unexpected := [name for name in names if name not in recipe.shared_generators]:
             raise BuildError(

@@ -10,7 +10,10 @@ from warmcell._util import aio, scratch
 from warmcell.errors import IntegrityError, NotFound
 from warmcell.image import initrd, recipe, rootfs, toolchain
 from warmcell.image.recipe import Recipe
+from warmcell.protocol import kernelspec
+from warmcell.settings import Settings
 from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
+from warmcell_guest.shared.paths import STOCK_KERNEL_FLAG
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +33,12 @@ class Image:
         return self.tools, self.root, self.boot
 
 
-def _boot_inputs(toolbox: Artifact, root: Artifact) -> object:
-    return [toolbox.id, root.id, initrd.DRIVERS, initrd.guest_sources()]
+def _boot_files(source: Recipe) -> dict[str, bytes]:
+    return initrd.guest_sources() | ({STOCK_KERNEL_FLAG: b""} if source.stock_kernel else {})
+
+
+def _boot_inputs(source: Recipe, tools: Artifact, root: Artifact) -> object:
+    return [tools.id, root.id, initrd.DRIVERS, _boot_files(source)]
 
 
 def find_bases(home: Path, source: Recipe) -> tuple[Artifact | None, Artifact | None]:
@@ -40,28 +47,41 @@ def find_bases(home: Path, source: Recipe) -> tuple[Artifact | None, Artifact | 
 
 
 def find(home: Path, source: Recipe) -> Image | None:
-    toolbox, root = find_bases(home, source)
-    if toolbox and root and (boot := ArtifactStore(home, "images").find(_boot_inputs(toolbox, root))):
-        return Image(toolbox, root, boot)
+    tools, root = find_bases(home, source)
+    if tools and root and (boot := ArtifactStore(home, "images").find(_boot_inputs(source, tools, root))):
+        return Image(tools, root, boot)
     return None
 
 
 async def obtain(home: Path, source: Recipe, progress: Progress, *, fresh: bool = False) -> Image:
     """The recipe's image, with whichever parts are missing built. `fresh` fetches every package again."""
-    toolbox = await toolchain.obtain(home, progress, fresh=fresh)
+    tools = await toolchain.obtain(home, progress, fresh=fresh)
 
     async def build_root(staging: Path) -> Metadata:
-        return await rootfs.build(source, toolbox, staging, progress)
+        return await rootfs.build(source, tools, staging, progress)
 
     root = await ArtifactStore(home, "roots").obtain(rootfs.inputs(source), build_root, progress, fresh=fresh)
 
     async def build_boot(staging: Path) -> Metadata:
-        archive = await aio.in_thread(initrd.build, toolbox, initrd.guest_sources(), initrd.DRIVERS)
+        archive = await aio.in_thread(initrd.build, tools, _boot_files(source), initrd.DRIVERS)
         (staging / "initrd").write_bytes(archive)
-        return {"tools": toolbox.id, "root": root.id}
+        return {"tools": tools.id, "root": root.id}
 
-    boot = await ArtifactStore(home, "images").obtain(_boot_inputs(toolbox, root), build_boot, progress)
-    return Image(toolbox, root, boot)
+    boot = await ArtifactStore(home, "images").obtain(_boot_inputs(source, tools, root), build_boot, progress)
+    return Image(tools, root, boot)
+
+
+def kernelspecs(home: Path) -> dict[str, str]:
+    """The image behind each kernelspec. The host's own kernelspecs are never looked at."""
+    return {kernelspec.name_for(image): image for image in names(home)}
+
+
+def for_kernelspec(settings: Settings, name: str | None) -> str:
+    """The image of that kernelspec, or of the default one."""
+    name, known = name or kernelspec.name_for(settings.image), kernelspecs(settings.home)
+    if name not in known:
+        raise NotFound(f"there is no kernelspec {name[:100]!r}; this gateway has {', '.join(known)}")
+    return known[name]
 
 
 def names(home: Path) -> list[str]:
@@ -74,7 +94,8 @@ def recipe_named(home: Path, name: str) -> Recipe:
             f"there is no image named {name!r} (there is {', '.join(names(home))}); "
             "build one with: warmcell image build --recipe FILE"
         )
-    if not (path := _recipe_path(home, name)).exists():
+    path = _recipe_path(home, name)
+    if not path.exists():
         return _default_recipe()
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=Recipe)

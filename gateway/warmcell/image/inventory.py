@@ -1,4 +1,4 @@
-"""What is on the shelves, which of it is needed, and removing the rest."""
+"""What is in the artifact stores, which of it is needed, and removing the rest."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from warmcell._util import sparse
 from warmcell.errors import IntegrityError
 from warmcell.image import images, warmup
 from warmcell.image.images import Image
+from warmcell.machine import registry
 from warmcell.storage import pins
 from warmcell.storage.artifacts import Artifact, ArtifactStore, digest
 
@@ -57,9 +58,9 @@ def prune(home: Path, without: str | None = None) -> int:
             # An image whose agent is out of date is rebuilt from these without a download.
             bases = images.find_bases(home, images.recipe_named(home, entry.name))
             needed |= {artifact.path for artifact in (*bases, *entry.artifacts) if artifact}
-            needed |= {
-                home / "vmms" / t.metadata["program"] for t in entry.templates if "program" in t.metadata
-            }
+            for template in entry.templates:
+                backend = registry.named(template.metadata["backend"]).load()
+                needed.update(backend.own_artifacts(home, template.metadata))
     freed = 0
     for store in (ArtifactStore(home, kind) for kind in _KINDS):
         for path in set(store.paths()) - needed:

@@ -49,6 +49,8 @@ class Hooks(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Recipe(msgspec.Struct, frozen=True):
+    """What goes into an image. The fields' names are a stored format."""
+
     name: str = ""
     version: int = VERSION
     debian: list[str] = []
@@ -60,11 +62,13 @@ class Recipe(msgspec.Struct, frozen=True):
     shared_generators: list[str] = []
     size: dict[str, int] = {}
     hooks: Hooks = Hooks()
+    stock_kernel: bool = False  # leave ipykernel's output and Python's heap as they are
 
 
 def load(path: Path) -> Recipe:
     table = read_toml(path)
-    if (version := table.get("version", VERSION)) != VERSION:
+    version = table.get("version", VERSION)
+    if version != VERSION:
         raise InvalidInput(f"{path} has version {version!r}, and this warmcell reads version {VERSION}")
     _check_keys(table, path)
     try:
@@ -99,7 +103,8 @@ def load(path: Path) -> Recipe:
 def files_of(recipe: Recipe) -> Iterator[tuple[str, Path]]:
     """Each file's place in the image, and on the host. Of a folder, what is hidden or a link is left out."""
     for place, name in sorted(recipe.files.items()):
-        if not (source := Path(name)).is_dir():
+        source = Path(name)
+        if not source.is_dir():
             yield place, source
         for file in sorted(source.rglob("*")):
             parts = file.relative_to(source).parts
@@ -116,7 +121,8 @@ def check_files(recipe: Recipe) -> str:
                 digest.update(f"{place!r} {hashlib.file_digest(file, 'sha256').hexdigest()}".encode())
     except (OSError, ValueError) as error:
         raise InvalidInput(f"cannot read a file for the image {recipe.name!r}: {error}") from error
-    if recipe.files_digest not in ("", found := digest.hexdigest() if recipe.files else ""):
+    found = digest.hexdigest() if recipe.files else ""
+    if recipe.files_digest not in ("", found):
         raise InvalidInput(
             f"the files of the image {recipe.name!r} have changed; build it from its recipe again"
         )

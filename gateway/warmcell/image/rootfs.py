@@ -10,6 +10,7 @@ from warmcell.image import fetch, toolchain
 from warmcell.image.recipe import Recipe, check_files, files_of
 from warmcell.machine import jail
 from warmcell.storage.artifacts import Artifact, Metadata, Progress
+from warmcell_guest.shared.versions import ANY_IPYKERNEL, TESTED_IPYKERNEL
 
 _DEBIAN = (
     "?essential",
@@ -22,7 +23,7 @@ _DEBIAN = (
     "python3",
     "tzdata",
 )
-_PYTHON = ("ipykernel>=7.4", "pip")  # earlier ipykernels can leave a shell request stuck
+_PYTHON = (f"ipykernel{ANY_IPYKERNEL}", "pip")
 _SITE = f"usr/local/lib/python{fetch.PYTHON}/dist-packages"
 
 # Everything is unpacked already, so the packages' scripts find what they depend on in any order.
@@ -76,11 +77,13 @@ def inputs(recipe: Recipe) -> object:
     ]
 
 
-async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Progress) -> Metadata:
+async def build(recipe: Recipe, tools: Artifact, staging: Path, progress: Progress) -> Metadata:
     tree, wheels, requirements = staging / "tree", staging / "wheels", staging / "requirements.txt"
 
     progress("Fetching Python packages")
-    requirements.write_text("\n".join([recipe.requirements, *recipe.python, *_PYTHON, ""]))
+    # The cap is not among the inputs, so that moving it downloads nothing. The guest checks it as it boots.
+    cap = [] if recipe.stock_kernel else [f"ipykernel{TESTED_IPYKERNEL}"]
+    requirements.write_text("\n".join([recipe.requirements, *recipe.python, *_PYTHON, *cap, ""]))
     python = await fetch.wheels(requirements, wheels)
     requirements.unlink()
     for script in (wheels / "bin").iterdir():
@@ -98,8 +101,9 @@ async def build(recipe: Recipe, toolbox: Artifact, staging: Path, progress: Prog
     )
 
     progress("Packing the root file system")
-    (packed := staging / "rootfs").touch()
-    await toolchain.run(toolbox, [*_PACK, "/rootfs", "/tree"], writable={"/rootfs": packed, "/tree": tree})
+    packed = staging / "rootfs"
+    packed.touch()
+    await toolchain.run(tools, [*_PACK, "/rootfs", "/tree"], writable={"/rootfs": packed, "/tree": tree})
     os.chown(packed, os.geteuid(), os.getegid())
     await aio.in_thread(shutil.rmtree, tree)
     return {"debian": debian, "python": python}
@@ -110,7 +114,8 @@ def _stage_files(recipe: Recipe, folder: Path) -> None:
     check_files(recipe)
     folder.mkdir()
     for place, source in files_of(recipe):
-        (target := folder / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+        target = folder / place.lstrip("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
         target.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
 

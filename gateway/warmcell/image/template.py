@@ -30,6 +30,8 @@ _MAKE_DISK = [
 
 @dataclasses.dataclass(frozen=True)
 class Template:
+    """A warm snapshot that kernels are cloned from."""
+
     name: str  # the image's
     image: Image
     backend: Backend
@@ -46,13 +48,14 @@ class Template:
 
     @property
     def paths(self) -> list[Path]:
-        """Of all that it needs from the shelves."""
-        program = (
-            [self.home / "vmms" / self.artifact.metadata["program"]]
-            if "program" in self.artifact.metadata
-            else []
-        )
-        return [*(artifact.path for artifact in (self.artifact, *self.image.artifacts)), *program]
+        """The folders in `home` of all that it needs."""
+        own = self.backend.own_artifacts(self.home, self.artifact.metadata)
+        return [*(artifact.path for artifact in (self.artifact, *self.image.artifacts)), *own]
+
+    @property
+    def hooks(self) -> list[str]:
+        """The names of the recipe's hooks that run in clones."""
+        return list(self.artifact.metadata["hooks"])
 
     @property
     def kernel_info(self) -> Mapping[str, Any]:

@@ -12,7 +12,7 @@ from warmcell.link import identity
 from warmcell.link.link import Link
 from warmcell.protocol.message import Message, decode
 from warmcell.storage.artifacts import Progress
-from warmcell_guest.shared import extensions
+from warmcell_guest.shared import calls, extensions
 from warmcell_guest.shared.wire import Lane
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def inputs(recipe: Recipe) -> object:
 async def greet(link: Link) -> dict[str, Any]:
     """Wait for ipykernel to start, and return what it says of itself."""
     async with asyncio.timeout(TIMEOUT):
-        await link.receive(Lane.IOPUB)  # it says that it is starting
+        await link.receive(Lane.IOPUB)  # it says that it is starting, or welcomes the agent
     info, _ = await _request(link, "kernel_info_request", {})
     # A front end that sees the debugger polls it, and that would keep waking the kernel.
     info["supported_features"] = [name for name in info.get("supported_features", []) if name != "debugger"]
@@ -64,17 +64,18 @@ async def warm(link: Link, recipe: Recipe, progress: Progress) -> None:
     await identity.dry_run(link)
     await run(link, _TRACELESS, "the warm-up")
     await run(link, _FORGET.format(recipe.hooks.in_clones), "clearing the warm-up", silent=True)
-    for call in ("cpu_seconds", "flush", "settle"):
-        await link.call(call)
+    await link.call(calls.CpuSeconds())
+    await link.call(calls.Flush())
+    await link.call(calls.Settle(), TIMEOUT)
     await exercise(link)  # what it writes to, every clone would, and would have to copy
-    await link.call("flush")
+    await link.call(calls.Flush())
 
 
 async def exercise(link: Link) -> None:
     """Go through a start and a first cell, leaving no trace. Code is slow when a machine first runs it."""
     await identity.dry_run(link)
     await _request(link, "execute_request", {**_cell(_TRACELESS), "store_history": False})
-    await link.call("changed_files")
+    await link.call(calls.ChangedFiles())
 
 
 async def run(link: Link, code: str, what: str, *, silent: bool = False) -> tuple[int, str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import hmac
 import importlib.metadata
 import socket
@@ -20,8 +21,7 @@ from starlette.types import Receive, Scope, Send
 from warmcell.errors import Unauthorized, WarmcellError
 from warmcell.integrations.toolbox import Toolbox
 from warmcell.integrations.tools import base64_images
-from warmcell.models import KernelModel
-from warmcell.service.http_client import Client
+from warmcell.service import service_for
 from warmcell.settings import Settings
 
 MakeToolbox = Callable[[str | None], Toolbox]  # from a caller's token
@@ -57,7 +57,8 @@ async def _server(make: MakeToolbox, token_of: Callable[[Any], str | None]) -> A
     toolboxes: dict[str | None, Toolbox] = {}
 
     def toolbox(context: ServerRequestContext[Any]) -> Toolbox:
-        if (token := token_of(context)) not in toolboxes:
+        token = token_of(context)
+        if token not in toolboxes:
             toolboxes[token] = make(token)
         return toolboxes[token]
 
@@ -88,8 +89,7 @@ async def _server(make: MakeToolbox, token_of: Callable[[Any], str | None]) -> A
 
 async def _authenticate(settings: Settings, ours: str, theirs: str) -> None:
     if settings.url and theirs.isascii() and theirs:
-        async with Client(settings.url, theirs) as client:
-            await client.get(list[KernelModel])
+        await service_for(dataclasses.replace(settings, token=theirs)).kernels()
     elif settings.url or not hmac.compare_digest(theirs.encode(), ours.encode()):
         raise Unauthorized("the token is missing or wrong; send 'Authorization: Bearer ...'")
 

@@ -135,7 +135,8 @@ class Toolbox:
 
     async def call(self, name: str, arguments: Mapping[str, object] | str) -> Reply:
         """Whatever goes wrong comes back as a reply, for the model to act on. `arguments` may be JSON."""
-        if name not in (offered := self._offered()):
+        offered = self._offered()
+        if name not in offered:
             return Reply(f"There is no tool {name[:100]!r}; {suggestion(name, offered)}", is_error=True)
         try:
             given = msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments
@@ -177,7 +178,8 @@ class Toolbox:
             try:
                 await box.info()
             except WarmcellError:
-                self._made.append(fresh := AsyncSandbox(**self._options))
+                fresh = AsyncSandbox(**self._options)
+                self._made.append(fresh)
                 self._default = fresh
                 return (
                     "Your kernel has expired, with its variables and files. The next call starts a new one."
@@ -206,7 +208,8 @@ class Toolbox:
             case UploadFile():
                 return await self._upload(tool.host_path, box)
             case NewKernel():
-                self._made.append(new := await (box.fork() if tool.fork else AsyncSandbox(**self._options)))
+                new = await (box.fork() if tool.fork else AsyncSandbox(**self._options))
+                self._made.append(new)
                 self._others[new.id] = new
                 return Reply(new.id)
         await box.restart()

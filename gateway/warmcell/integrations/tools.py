@@ -12,7 +12,10 @@ Json = dict[str, Any]
 
 
 class AsyncTools:
-    """For `box`, or else for a sandbox of its own. The other arguments are Toolbox's and the Sandbox's."""
+    """A model's tools for `box`, or else for a sandbox of their own.
+
+    The other arguments are Toolbox's and the Sandbox's.
+    """
 
     def __init__(self, box: AsyncSandbox | None = None, **options: Any) -> None:
         self._toolbox = Toolbox(box, **options)

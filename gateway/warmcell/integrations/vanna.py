@@ -45,7 +45,8 @@ class SandboxedPlots:
                 for code in (plotly_code, _SAVE):
                     if error := box.run(code, self.plot_timeout).error:
                         raise ValueError(f"{error.name}: {error.value}")
-                if not (data := box.files.read(".figure", limit=MAX_FILE)):
+                data = box.files.read(".figure", limit=MAX_FILE)
+                if not data:
                     return None
                 figure = figures.from_json(data)
             except (
@@ -114,7 +115,8 @@ class SandboxFileSystem:
     ) -> list[Any]:
         from vanna.capabilities.file_system import FileSearchMatch
 
-        if not (query := query.strip()):
+        query = query.strip()
+        if not query:
             raise ValueError("the query must not be empty")
         box = await self._box(context)
         names = (await box.shell(r"find . -type f -printf '%P\0'")).stdout.split("\0")
@@ -128,7 +130,8 @@ class SandboxFileSystem:
     async def run_bash(self, command: str, context: Any, *, timeout: float | None = None) -> Any:
         from vanna.capabilities.file_system import CommandResult
 
-        if command.startswith(ours := shlex.quote(sys.executable) + " "):  # how Vanna's tools name Python
+        ours = shlex.quote(sys.executable) + " "
+        if command.startswith(ours):  # how Vanna's tools name Python
             command = "python3 " + command.removeprefix(ours)
         done = await (await self._box(context)).shell(command, timeout or None)
         if done.status == "timeout":
@@ -139,7 +142,8 @@ class SandboxFileSystem:
         )
 
     async def _box(self, context: Any) -> AsyncSandbox:
-        if box := self._boxes.get(user := context.user.id):
+        user = context.user.id
+        if box := self._boxes.get(user):
             try:
                 await box.info()
             except NotFound:  # it has expired

@@ -11,14 +11,13 @@ import logging
 import time
 from collections import deque
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 import zmq
 import zmq.asyncio
 
 from warmcell._util import aio, text
 from warmcell.errors import HostError, InvalidInput
-from warmcell.jupyter.share.relay import Sharing
 from warmcell.protocol.factory import MessageFactory
 from warmcell.protocol.message import Message, split
 from warmcell_guest.shared.wire import Lane, Parts
@@ -46,12 +45,20 @@ class Endpoints:
 
     @property
     def paths(self) -> list[Path]:
-        """Of the sockets, if they are files."""
+        """The sockets' files, if they have any."""
         return [Path(f"{self.ip}-{port}") for port in self.ports.values() if self.transport == "ipc"]
 
 
+class Peer(Protocol):
+    """The kernel's side of a Bridge."""
+
+    async def send(self, message: Message) -> None: ...
+
+    async def receive(self) -> Message | None: ...
+
+
 class Bridge:
-    def __init__(self, kernel: Sharing, endpoints: Endpoints) -> None:
+    def __init__(self, kernel: Peer, endpoints: Endpoints) -> None:
         self.endpoints = endpoints
         self._digest = endpoints.signature_scheme.removeprefix("hmac-")
         if self._digest not in hashlib.algorithms_available:
@@ -74,14 +81,23 @@ class Bridge:
         ]
 
     async def close(self) -> None:
-        """Once the kernel is stopped: send what is waiting, such as a shutdown_reply, to those who read."""
+        """Close the sockets, once what is waiting has been sent to those who read."""
         await asyncio.wait([self._sender], timeout=1)
-        for task in (tasks := [self._sender, *self._listeners]):
+        tasks = [self._sender, *self._listeners]
+        for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
         for socket in self._sockets.values():
             socket.close(linger=100)
         await aio.in_thread(self._context.term)
+
+    async def deliver(self, message: Message) -> None:
+        """Sign a message, and send it to its client or to all."""
+        parts = message.to_parts(self._sign(message.signed_parts))
+        if message.lane is Lane.IOPUB:
+            await self._publish(parts)
+        else:
+            await self._sockets[message.lane.name.lower()].send_multipart(parts)
 
     def _socket(self, channel: str) -> zmq.asyncio.Socket:
         socket = self._context.socket(zmq.XPUB if channel == "iopub" else zmq.ROUTER)
@@ -128,11 +144,7 @@ class Bridge:
 
     async def _send_all(self) -> None:
         while message := await self._kernel.receive():
-            parts = message.to_parts(self._sign(message.signed_parts))
-            if message.lane is Lane.IOPUB:
-                await self._publish(parts)
-            else:
-                await self._sockets[message.lane.name.lower()].send_multipart(parts)
+            await self.deliver(message)
 
     async def _publish(self, parts: Parts) -> None:
         """Wait for the slowest subscriber. XPUB has no event for when it has room, so this polls."""
@@ -142,7 +154,8 @@ class Bridge:
                 await socket.send_multipart(parts, zmq.DONTWAIT)
                 return
             except zmq.Again:
-                await asyncio.sleep(delay := min(2 * delay, 0.05))
+                delay = min(2 * delay, 0.05)
+                await asyncio.sleep(delay)
         # Many clients never read iopub. After one dropped message, ZMQ passes such a subscriber over
         # until it has caught up, and so the others go on at full speed.
         socket.xpub_nodrop = 0

@@ -1,60 +1,171 @@
-"""A kernel behind its ZMQ bridge, with its notebook's folder. The provisioner and the launcher hold one."""
+"""A kernel that behaves as a local kernel process. The provisioner and the launcher each hold one."""
 
-import sys
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import signal
+import uuid
 from pathlib import Path
 from typing import Self
 
 from warmcell._util import aio
-from warmcell.errors import HostError
+from warmcell._util.units import MIB
+from warmcell.errors import InvalidInput, NotFound, Unavailable, Unsupported, WarmcellError
 from warmcell.jupyter.bridge import Bridge, Endpoints
 from warmcell.jupyter.share.relay import Sharing, is_readable
-from warmcell.jupyter.upstream import Upstream
-from warmcell.settings import Settings
+from warmcell.models import NewKernel, PolicyOptions
+from warmcell.protocol import factory, kernelspec
+from warmcell.protocol.activity import Status
+from warmcell.protocol.message import Message
+from warmcell.service import Channels, KernelHandle, service_for
+from warmcell.settings import FIELDS, Settings
+
+log = logging.getLogger(__name__)
+
+_REMOVAL_TIMEOUT = 30.0
+# A notebook's own kernel lasts as long as its manager wants it, whatever a gateway here would allow.
+_OF_GATEWAYS = [name for name in FIELDS if "max_" in name or name in ("pool", "suspended_ttl")]
 
 
 class BridgedKernel:
-    def __init__(self, upstream: Upstream, settings: Settings, endpoints: Endpoints, folder: Path) -> None:
-        self.upstream = upstream
-        self._sharing = Sharing(upstream, settings, folder)
-        self.bridge = Bridge(self._sharing, endpoints)
+    """A KernelHandle behind ZMQ sockets, with its notebook's folder and an exit code."""
+
+    def __init__(
+        self, handle: KernelHandle, channels: Channels, sharing: Sharing, endpoints: Endpoints
+    ) -> None:
+        self.handle = handle
+        self.exit_code: int | None = None  # None while it is alive, asleep or not. Any thread may read it
+        self._channels = channels
+        self._sharing = sharing
+        self._changes = aio.Notifier()
+        self._lock = asyncio.Lock()
+        self._awaits_start = False  # and so any word of a death is of the one before
+        self.bridge = Bridge(self, endpoints)
 
     @classmethod
-    async def start(
-        cls, settings: Settings, endpoints: Endpoints, folder: Path, kernel_id: str | None = None
-    ) -> Self:
-        """If this fails or is cancelled, nothing is left behind."""
-        folder = folder.resolve()
-        upstream = await _start(settings, kernel_id, share=is_readable(settings, folder))
-        try:
-            return cls(upstream, settings, endpoints, folder)
-        except BaseException:
-            await upstream.stop()
-            raise
+    async def start(cls, settings: Settings, endpoints: Endpoints, folder: Path) -> Self:
+        """Start a kernel. If this fails or is cancelled, nothing is left behind."""
+        folder, session = folder.resolve(), uuid.uuid4().hex
+        wanted = _wanted(settings, session if is_readable(settings, folder) else None)
+        if not settings.url:
+            settings = dataclasses.replace(settings, **dict.fromkeys(_OF_GATEWAYS, 0))  # type: ignore[arg-type]
+        handle = await service_for(settings).create(wanted)
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(_remove, handle)
+            handle.remove_after_exit()
+            channels = await handle.connect(session)
+            undo.push_async_callback(channels.close)
+            disk_bytes = (await handle.describe()).warmcell.size["disk_mib"] * MIB
+            bridged = cls(
+                handle, channels, Sharing(handle, channels, settings, folder, disk_bytes), endpoints
+            )
+            undo.pop_all()
+        return bridged
+
+    async def send(self, message: Message) -> None:
+        """Take a client's message. A shutdown is ours to answer, since the manager orders one too."""
+        if message.type != "shutdown_request":
+            await self._sharing.send(message)
+            return
+        with contextlib.suppress(WarmcellError):
+            restart = message.read(dict).get("restart") is True
+            async with self._lock:
+                await self._flush()
+                for answer in factory.MessageFactory({}).acknowledge_shutdown(message, restart):
+                    await self.bridge.deliver(answer)
+                await self._shut_down(gracefully=restart)
+
+    async def receive(self) -> Message | None:
+        """The next message for clients. A death becomes the exit code, for the manager to announce."""
+        while message := await self._sharing.receive():
+            state = _execution_state(message)
+            if state not in ("restarting", "dead"):
+                self._awaits_start &= state != "starting"
+                return message
+            if not self._awaits_start:
+                self._set_exit_code(factory.exit_code_in(message))
+        if self.exit_code is None:
+            log.error("%s", await self._channels.wait_closed())
+            self._set_exit_code(1)
+        return None
 
     async def wait(self) -> int:
-        await self.upstream.changes.until(lambda: self.upstream.exit_code is not None)
-        return self.upstream.exit_code or 0
+        await self._changes.until(lambda: self.exit_code is not None)
+        return self.exit_code or 0
 
-    async def halt(self, *, restarting: bool) -> None:
-        await self._sharing.flush()
-        await self.upstream.halt(restarting=restarting)
+    async def send_signal(self, number: int) -> None:
+        with contextlib.suppress(WarmcellError):
+            try:
+                await (self.handle.interrupt() if number == signal.SIGINT else self.handle.signal(number))
+            except Unsupported:
+                self._set_exit_code(-number)
+
+    async def shut_down(self, *, gracefully: bool) -> None:
+        """End the kernel, and keep its files for `restart`."""
+        async with self._lock:
+            await self._flush()
+            await self._shut_down(gracefully=gracefully)
+
+    async def restart(self) -> None:
+        async with self._lock:
+            self.exit_code, self._awaits_start = None, True
+            try:
+                await self.handle.restart()
+            except BaseException:
+                self._set_exit_code(1)
+                raise
 
     async def close(self) -> None:
-        async def both() -> None:
-            await self._sharing.flush()
-            await self.upstream.stop()
+        """Remove the kernel, and close the sockets."""
+
+        async def close() -> None:
+            await self._flush()
+            self._set_exit_code(0)
+            await _remove(self.handle)
+            await self._channels.close()
             await self.bridge.close()
 
-        await aio.uninterrupted(both())
+        await aio.uninterrupted(close())
+
+    async def _flush(self) -> None:
+        if self.exit_code is None:
+            await self._sharing.flush()
+
+    async def _shut_down(self, *, gracefully: bool) -> None:
+        if self.exit_code is None:
+            try:
+                await self.handle.shut_down(gracefully=gracefully)
+            except WarmcellError as error:
+                if isinstance(error, Unavailable) and error.limit == "disk":  # its files would be lost
+                    raise
+            self._set_exit_code(0)
+
+    def _set_exit_code(self, code: int) -> None:
+        if self.exit_code is None:
+            self.exit_code = code
+            self._changes.notify()
 
 
-async def _start(settings: Settings, kernel_id: str | None, *, share: bool) -> Upstream:
-    if settings.url:
-        from warmcell.jupyter.remote import Remote
+def _wanted(settings: Settings, share_with: str | None) -> NewKernel:
+    """What to ask for. A gateway's own defaults stand, but for the settings that were given here."""
+    given = settings.given if settings.url else ()
+    policy = {name: getattr(settings, name) for name in PolicyOptions.__struct_fields__ if name in given}
+    name = kernelspec.name_for(settings.image) if "image" in given else None
+    return NewKernel(name=name, share_with=share_with, auto_restart=False, **policy)
 
-        return await Remote.start(settings, share=share)
-    if sys.platform != "linux":
-        raise HostError("VMs need Linux; from here, set `url` and `token` to those of a gateway")
-    from warmcell.jupyter.local import Local
 
-    return await Local.start(settings, kernel_id, share=share)
+async def _remove(handle: KernelHandle) -> None:
+    try:
+        await asyncio.wait_for(handle.remove(), _REMOVAL_TIMEOUT)
+    except NotFound:
+        pass
+    except (WarmcellError, TimeoutError) as error:
+        log.warning("kernel %s is left on the gateway until it expires: %s", handle.id, error)
+    await handle.close()
+
+
+def _execution_state(message: Message) -> str | None:
+    with contextlib.suppress(InvalidInput):
+        return message.read(Status).execution_state if message.type == "status" else None
+    return None

@@ -47,8 +47,7 @@ async def serve(settings: Settings, endpoints: Endpoints) -> int:
 
     async def interrupt() -> None:
         if bridged:
-            with contextlib.suppress(WarmcellError):
-                await bridged.upstream.signal(signal.SIGINT)
+            await bridged.send_signal(signal.SIGINT)
 
     async def follow_parent() -> None:
         parent = int(os.environ.get("JPY_PARENT_PID") or os.getppid())

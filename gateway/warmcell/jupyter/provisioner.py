@@ -14,7 +14,6 @@ from jupyter_client.manager import KernelManager
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
 from warmcell._util import portal, this_process
-from warmcell.errors import WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
 from warmcell.jupyter.bridged import BridgedKernel
 from warmcell.settings import Settings
@@ -54,7 +53,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
         return self.connection_info
 
     async def poll(self) -> int | None:
-        return self.bridged.upstream.exit_code if self.bridged else 0
+        return self.bridged.exit_code if self.bridged else 0
 
     async def wait(self) -> int | None:
         code = await portal.call(self.bridged.wait()) if self.bridged else 0
@@ -64,12 +63,11 @@ class WarmcellProvisioner(KernelProvisionerBase):
     async def send_signal(self, signum: int) -> None:
         # A manager interrupts before every shutdown, which is no reason to wake a kernel.
         if self.bridged and not (signum == signal.SIGINT and self._manager.shutting_down):
-            with contextlib.suppress(WarmcellError):
-                await portal.call(self.bridged.upstream.signal(signum))
+            await portal.call(self.bridged.send_signal(signum))
 
     async def shutdown_requested(self, restart: bool = False) -> None:
         if self.bridged:
-            await portal.call(self.bridged.halt(restarting=restart))
+            await portal.call(self.bridged.shut_down(gracefully=restart))
 
     async def kill(self, restart: bool = False) -> None:
         # `restart` is not to be trusted here, so the files stay until `cleanup`.
@@ -83,19 +81,19 @@ class WarmcellProvisioner(KernelProvisionerBase):
         await (self.kill() if restart else portal.call(self._close()))
 
     async def _launch(self) -> None:
-        """A manager unlinks IPC sockets even for a restart. Binding again would drop the clients that
+        """Start the kernel, or restart it.
+
+        A manager unlinks IPC sockets even for a restart. Binding again would drop the clients that
         are connected, so each socket has a second name to be linked back from.
         """
         if self.bridged:
             for path in self.bridged.bridge.endpoints.paths:
                 with contextlib.suppress(FileExistsError):
                     path.hardlink_to(f"{path}.kept")
-            await self.bridged.upstream.restart()
+            await self.bridged.restart()
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
-            self.bridged = await BridgedKernel.start(
-                settings, self._endpoints(), self._folder, self.kernel_id
-            )
+            self.bridged = await BridgedKernel.start(settings, self._endpoints(), self._folder)
             for path in self.bridged.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
                 Path(f"{path}.kept").hardlink_to(path)
@@ -108,7 +106,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
                 Path(f"{path}.kept").unlink(missing_ok=True)
 
     def _endpoints(self) -> Endpoints:
-        """Any local user can subscribe to a TCP iopub socket, so we use one only if asked for an address."""
+        """Where to listen. Any local user can subscribe to a TCP iopub, so that is only used if asked for."""
         manager, session = self._manager, self._manager.session
         ports = {channel: getattr(manager, f"{channel}_port") for channel in CHANNELS}
         transport, ip = str(manager.transport), manager.ip
@@ -129,7 +127,7 @@ class WarmcellProvisioner(KernelProvisionerBase):
 
 @this_process.cache
 def _socket_folder() -> Path:
-    """Private, and with a short path: a socket's may have only 107 bytes."""
+    """A private folder with a short path, since a socket's may have only 107 bytes."""
     from warmcell._util import scratch
 
     folder = Path(

@@ -53,7 +53,7 @@ class Collector:
         self.execution = Execution()
         self.begun = self.idle = self.replied = False
         self._streams: dict[str, list[str]] = {"stdout": [], "stderr": []}
-        self._room = {"stdout": MAX_STREAM, "stderr": MAX_STREAM, "results": MAX_RESULTS}
+        self._budget = {"stdout": MAX_STREAM, "stderr": MAX_STREAM, "results": MAX_RESULTS}
         self._displays: dict[str, list[Result]] = {}
 
     def add(self, message: Message) -> Event | None:
@@ -70,7 +70,8 @@ class Collector:
                 elif reply.status != "ok":
                     execution.status, execution.error = "error", reply.plain()
             case "stream":
-                return self._add_stream(message.read(_Stream))
+                stream = message.read(_Stream)
+                return self.add_text(stream.name, stream.text)
             case "error":
                 execution.status, execution.error = "error", message.read(_Failure).plain()
                 return {"type": "error", **msgspec.structs.asdict(execution.error)}
@@ -87,12 +88,13 @@ class Collector:
         self.execution.stdout, self.execution.stderr = ("".join(pieces) for pieces in self._streams.values())
         return self.execution
 
-    def _add_stream(self, stream: _Stream) -> Event:
-        if kept := stream.text[: self._room[stream.name]]:
-            self._streams[stream.name].append(kept)
-            self._room[stream.name] -= len(kept)
-        self.execution.truncated |= len(kept) < len(stream.text)
-        return {"type": stream.name, "text": stream.text}
+    def add_text(self, stream: str, text: str) -> Event:
+        kept = text[: self._budget[stream]]
+        if kept:
+            self._streams[stream].append(kept)
+            self._budget[stream] -= len(kept)
+        self.execution.truncated |= len(kept) < len(text)
+        return {"type": stream, "text": text}
 
     def _add_result(self, message: Message) -> Event | None:
         if len(message.content) > MAX_RESULTS:
@@ -101,8 +103,8 @@ class Collector:
         display = message.read(_Display)
         result = Result(display.data, display.metadata or {}, main=message.type == "execute_result")
         display_id = (display.transient and display.transient.display_id) or ""
-        self._room["results"] -= len(message.content) + _RESULT_OVERHEAD
-        if self._room["results"] < 0:
+        self._budget["results"] -= len(message.content) + _RESULT_OVERHEAD
+        if self._budget["results"] < 0:
             self.execution.truncated = True
         elif message.type == "update_display_data":
             for shown in self._displays.get(display_id, []):

@@ -26,19 +26,19 @@ class _Options(msgspec.Struct):
 
 
 async def send(kernel: Kernel, subscriber: Subscriber, message: Message) -> None:
-    """Waits while the guest or the client is behind, and does not fail."""
+    """Send a client's message, waiting while the guest or the client is behind. It does not raise."""
     message = dataclasses.replace(message, route=[subscriber.id, *message.route])
     if message.lane is not Lane.STDIN:  # an answer adds nothing to the inbox, and a cell is waiting for it
-        await subscriber.room()
+        await subscriber.drain()
     try:
         if message.type == "shutdown_request":
             restart = message.read(_Options).restart
-            kernel.deliver(*kernel.process.messages.acknowledge_shutdown(message, restart))
+            kernel.deliver(*kernel.messages.acknowledge_shutdown(message, restart))
             await kernel.shut_down(RESTART_GRACE if restart else 0)
         else:
             await _forward(kernel, message)
     except WarmcellError as error:
-        kernel.deliver(*kernel.process.messages.refuse(message, error))
+        kernel.deliver(*kernel.messages.refuse(message, error))
 
 
 async def _forward(kernel: Kernel, message: Message) -> None:
@@ -54,18 +54,17 @@ async def _forward(kernel: Kernel, message: Message) -> None:
         await link.changes.until(lambda: link.has_room(message.lane) or link.fault)
     async with kernel.held() as wake:
         if message.type in POLLS and _answers_poll(kernel, message):
-            kernel.deliver(*kernel.process.messages.answer_poll(message, kernel.process.activity))
+            kernel.deliver(*kernel.messages.answer_poll(message, kernel.process.activity))
             return
         await wake()
         process = kernel.process
         process.activity.sending(message)
         process.link.send(message.lane, parts)
-        if (kernel.memory_lost or process.waiting_for) and _shows_output(message):
-            if kernel.memory_lost:
-                kernel.memory_lost = False
-                kernel.deliver(process.messages.notice(MEMORY_LOST, message.header))
-            if process.waiting_for:
-                kernel.deliver(process.messages.paused(process.waiting_for, message.header))
+        if (kernel.memory_lost or kernel.waiting_for) and _shows_output(message):
+            if kernel.take_memory_lost():
+                kernel.deliver(kernel.messages.notice(MEMORY_LOST, message.header))
+            if kernel.waiting_for:
+                kernel.deliver(kernel.messages.paused(kernel.waiting_for, message.header))
 
 
 def _shows_output(request: Message) -> bool:
@@ -75,6 +74,6 @@ def _shows_output(request: Message) -> bool:
 
 
 def _answers_poll(kernel: Kernel, poll: Message) -> bool:
-    """Clients also use a poll to wait for earlier requests, so it must not overtake any."""
+    """Whether the host may answer. Clients use a poll to wait for earlier requests, so it overtakes none."""
     is_same_as_guests = poll.type == "kernel_info_request" and not kernel.process.activity.pending
     return kernel.state is State.SUSPENDED or is_same_as_guests

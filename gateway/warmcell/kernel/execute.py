@@ -7,7 +7,6 @@ stop it.
 
 import asyncio
 import contextlib
-import errno
 
 import msgspec
 
@@ -85,7 +84,7 @@ class _Call:
         return self._report(execution)
 
     def leave(self) -> None:
-        """The caller is done with us, one way or another."""
+        """Note that the caller has gone, with its result or without."""
         self._drop_listener()
         if self._request:
             self._stop()
@@ -101,27 +100,27 @@ class _Call:
         return execution
 
     def _so_far(self) -> Execution:
-        """A copy, since the work may go on after the caller has left."""
+        """A copy of the Execution, since the work may go on after the caller has left."""
         execution = self._collector.finish()
         return msgspec.structs.replace(execution, results=list(execution.results))
 
     def _timed_out(self, timeout: float | None, how: str) -> Execution:
         execution = self._so_far()
         message = f"the `timeout` of {timeout:g} s ran out {how}"
-        if waiting_for := self._kernel.process.waiting_for:
-            message += f"; the kernel is waiting for {waiting_for}"
+        if self._kernel.waiting_for:
+            message += f"; the kernel is waiting for {self._kernel.waiting_for}"
         traceback = execution.error.traceback if execution.error else []
         execution.status, execution.error = "timeout", Error("TimeoutError", message, traceback)
         return execution
 
     async def _run(self, cell: dict[str, object]) -> Execution:
         kernel = self._kernel
-        if kernel.turn.locked() and kernel.state is State.SUSPENDED:
+        if kernel.cell_turn.locked() and kernel.state is State.SUSPENDED:
             await kernel.resume()  # the call ahead of us is frozen
-        async with kernel.turn:
+        async with kernel.cell_turn:
             await self._wait_until_free()
             await self._changed_files()  # what came before is not this cell's
-            self._subscriber = kernel.subscribers.add()
+            self._subscriber = kernel.subscribe()
             self._subscriber.on_stall = self._give_up_on_listener
             try:
                 await self._send(cell)
@@ -137,7 +136,7 @@ class _Call:
                     watcher.cancel()
 
     async def _wait_until_free(self) -> None:
-        """A notebook's cell may be running. Sent behind it, ours could not be withdrawn or interrupted."""
+        """Wait for other clients' cells. Sent behind one, ours could not be withdrawn or interrupted."""
         kernel = self._kernel
         await kernel.recovered()
         await kernel.resume()
@@ -150,13 +149,9 @@ class _Call:
         try:
             return sorted({change.path async for change in all_changes(lambda: files.changed(self._kernel))})
         except GuestError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
+            notice = files.not_saved_yet(error)
             if self._request:
-                self._collector.execution.stderr += (
-                    f"The host's disk cannot take this kernel's files yet ({error}). "
-                    "They are kept in the kernel, and saved once there is room.\n"
-                )
+                self._collector.execution.stderr += notice
             return []
 
     async def _send(self, cell: dict[str, object]) -> None:
@@ -172,7 +167,7 @@ class _Call:
         for watcher in self._watchers:
             watcher.cancel()
         self._watchers = [
-            asyncio.create_task(work) for work in (self._collect(self._request), self._await_end_of_life())
+            asyncio.create_task(work) for work in (self._collect(self._request), self._await_exit())
         ]
         for watcher in self._watchers:
             watcher.add_done_callback(lambda _: self._changes.notify())
@@ -204,10 +199,10 @@ class _Call:
                 self._failure, self._listener = error, None
                 self._stop()
 
-    async def _await_end_of_life(self) -> None:
+    async def _await_exit(self) -> None:
         kernel = self._kernel
         await kernel.changes.until(
-            lambda: kernel.process is not self._process or kernel.state is State.DEAD or kernel.released
+            lambda: kernel.process is not self._process or kernel.state is State.DEAD or kernel.state.is_final
         )
 
     def _has_ended(self) -> bool:
@@ -225,7 +220,7 @@ class _Call:
         self._changes.notify()
 
     def _drop_listener(self) -> None:
-        """It may be so slow that it hides the cell's end from us."""
+        """Go on without the listener, which may be so slow that it hides the cell's end."""
         if self._listener:
             self._listener = None
             if self._request and not self._has_ended():
@@ -238,7 +233,7 @@ class _Call:
             self._stop()
 
     async def _stop_cell(self) -> None:
-        """It takes several tries, since ipykernel loses an interrupt that comes just before a cell begins."""
+        """Interrupt the cell, several times: ipykernel loses an interrupt just before a cell begins."""
         while self._is_behind_another():
             await asyncio.sleep(0.05)
         for attempt in range(1, INTERRUPTS + 1):
@@ -249,7 +244,7 @@ class _Call:
                 break
             self._drop_listener()
             if attempt >= _INTERRUPTS_BEFORE_BLAMING_CLIENTS:
-                self._kernel.subscribers.drop_full()  # the cell may have stopped, behind their output
+                self._kernel.drop_slow_subscribers()  # the cell may have stopped, behind their output
         if self._has_ended() or self._collector.idle:
             await self._changes.until(self._has_ended)
             self._outcome = "was interrupted"
@@ -267,7 +262,7 @@ class _Call:
         if self._collector.idle and self._collector.replied:
             with contextlib.suppress(KernelDead, Unavailable):
                 execution.files = await self._changed_files()
-        elif self._kernel.released:
+        elif self._kernel.state is State.RELEASED:
             raise Unavailable("the gateway is stopping; the cell is frozen, and goes on when it is back")
         else:
             cause = self._process.over or self._subscriber.closed

@@ -7,9 +7,7 @@ import contextlib
 import errno
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from typing import Any, Literal
-
-import msgspec
+from typing import TypeVar
 
 from warmcell import workspace
 from warmcell._util import aio
@@ -17,160 +15,121 @@ from warmcell._util.units import MIB
 from warmcell.errors import GuestError, InvalidInput, LimitExceeded, NotFound, Unavailable, WarmcellError
 from warmcell.kernel.kernel import Kernel
 from warmcell.models import Refresh
-from warmcell.workspace import Change, Entry, Sink
+from warmcell.workspace import Change, Download, Entry
+from warmcell_guest.shared import calls
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
-from warmcell_guest.shared.wire import FILE_CHUNK
+from warmcell_guest.shared.wire import FILE_CHUNK, Capability
+
+T = TypeVar("T")
 
 MAX_ENTRIES = 100_000
 
 
-async def changed(kernel: Kernel, since: Literal["cell", "share"] = "cell") -> list[Change]:
-    """The files that were created or changed since the last call with this `since`."""
-    async with kernel.awake() as link:
-        return await link.ask("changed_files", list[Change], since=since)
+async def changed(kernel: Kernel, since: str = "cell") -> list[Change]:
+    """The next of the files that were created or changed since the last call with this `since`."""
+    return [Change(*change) for change in await kernel.call(calls.ChangedFiles(since=since))]
+
+
+def not_saved_yet(error: GuestError) -> str:
+    """What to tell a user when `changed` has found the host's disk full. Any other error is raised."""
+    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        raise error
+    return (
+        f"The host's disk cannot take this kernel's files yet ({error}). "
+        "They are kept in the kernel, and saved once there is room.\n"
+    )
 
 
 async def refresh(kernel: Kernel, news: Refresh) -> None:
-    async with kernel.awake() as link:
-        await link.call("refresh", **msgspec.structs.asdict(news))
+    await kernel.call(calls.Refresh(superseded=news.superseded, touched=news.touched))
 
 
 async def entries(kernel: Kernel, path: str) -> list[Entry]:
     found: list[Entry] = []
-    with _about(path := workspace.relative(path, root=True)):
-        while len(found) <= MAX_ENTRIES:
-            async with kernel.awake() as link:
-                page = await link.ask(
-                    "list_files", list[Entry], path=path, after=found[-1].name if found else ""
-                )
-            if not page:
-                return found
-            found += page
+    path = workspace.relative(path, root=True)
+    while len(found) <= MAX_ENTRIES:
+        page = await _call(kernel, path, calls.ListFiles(path=path, after=found[-1].name if found else ""))
+        if not page:
+            return found
+        found += [Entry(**info) for info in page]
     raise LimitExceeded(f"{path!r} has more than {MAX_ENTRIES} entries; list it from a cell")
 
 
 async def remove(kernel: Kernel, path: str) -> None:
-    with _about(path := workspace.relative(path)):
-        async with kernel.awake() as link:
-            is_durable = await link.ask("remove_file", bool | None, path=path)
-    await _make_durable(kernel, is_durable)
-
-
-async def _make_durable(kernel: Kernel, is_durable: bool | None) -> None:
-    """The agent of release e38898d answers before its change is on the disk."""
-    if not is_durable:
-        async with kernel.awake() as link:
-            await link.call("flush")
-
-
-class _Transfer:
-    def __init__(self, kernel: Kernel, path: str) -> None:
-        self._kernel = kernel
-        self._path = path
-        self._handle = secrets.randbits(53)
-
-    async def close(self) -> None:
-        async def close() -> None:
-            with contextlib.suppress(WarmcellError):
-                async with self._kernel.awake() as link:
-                    await link.call("close_file", handle=self._handle)
-
-        await aio.uninterrupted(close())
-
-    async def _call(self, name: str, *data: bytes, **arguments: Any) -> None:
-        with _about(self._path):
-            async with self._kernel.awake() as link:
-                await link.call(name, *data, handle=self._handle, **arguments)
-
-
-class Download(_Transfer):
-    """Always `close` it."""
-
-    def __init__(self, kernel: Kernel, path: str) -> None:
-        super().__init__(kernel, workspace.relative(path, root=True))
-        self._left = 0
-
-    async def open(self) -> int | None:
-        """The file's size, or None if it is a folder."""
-        with _about(self._path):
-            async with self._kernel.awake() as link:
-                size: int | None = await link.ask(
-                    "open_file", int | None, handle=self._handle, path=self._path
-                )
-        if (
-            not 0 <= (size or 0) <= self._kernel.template.size.disk_mib * MIB
-        ):  # a sparse file can be of any size
-            raise LimitExceeded(f"{self._path!r} is larger than `disk_mib`")
-        self._left = size or 0
-        return size
-
-    async def chunks(self) -> AsyncIterator[bytes]:
-        """Exactly as many bytes as `open` said."""
-        while self._left:
-            with _about(self._path):
-                async with self._kernel.awake() as link:
-                    data = (await link.fetch("read_file", handle=self._handle))[: self._left]
-            if not data:
-                raise GuestError(f"{self._path!r} was cut short while it was being read")
-            self._left -= len(data)
-            yield data
-
-
-class Upload(_Transfer):
-    """The file appears at `publish`, whole and on the disk. Always `close` it."""
-
-    def __init__(self, kernel: Kernel, path: str) -> None:
-        super().__init__(kernel, workspace.relative(path))
-        self._buffer = bytearray()
-
-    async def open(self) -> None:
-        self._kernel.process.require_disk()
-        await self._call("create_file")
-
-    async def write(self, data: bytes) -> None:
-        self._buffer += data
-        while len(self._buffer) >= FILE_CHUNK:
-            await self._send()
-
-    async def publish(self) -> None:
-        await self._send()
-        with _about(self._path):
-            async with self._kernel.awake() as link:
-                is_durable = await link.ask("publish_file", bool | None, handle=self._handle, path=self._path)
-        await _make_durable(self._kernel, is_durable)
-
-    async def _send(self) -> None:
-        chunk = bytes(self._buffer[:FILE_CHUNK])
-        del self._buffer[:FILE_CHUNK]
-        await self._call("write_file", chunk)
+    path = workspace.relative(path)
+    await _call_durably(kernel, path, calls.RemoveFile(path=path))
 
 
 async def write(kernel: Kernel, path: str, chunks: AsyncIterable[bytes]) -> None:
-    upload = Upload(kernel, path)
-    try:
-        await upload.open()
+    """Write a file, which appears whole and on the disk, or not at all."""
+    path, buffer = workspace.relative(path), bytearray()
+    kernel.process.require_disk()
+    async with _file_handle(kernel) as handle:
+
+        async def send() -> None:
+            await _call(kernel, path, calls.WriteFile(data=bytes(buffer[:FILE_CHUNK]), handle=handle))
+            del buffer[:FILE_CHUNK]
+
+        await _call(kernel, path, calls.CreateFile(handle=handle))
         async for data in chunks:
-            await upload.write(data)
-        await upload.publish()
-    finally:
-        await upload.close()
+            buffer += data
+            while len(buffer) >= FILE_CHUNK:
+                await send()
+        await send()
+        await _call_durably(kernel, path, calls.PublishFile(handle=handle, path=path))
 
 
-async def read(kernel: Kernel, path: str, sink: Sink | None) -> int | None:
-    """Returns the file's size, or None if it is a folder."""
-    download = Download(kernel, path)
+@contextlib.asynccontextmanager
+async def open_path(kernel: Kernel, path: str) -> AsyncIterator[Download | list[Entry]]:
+    """A file, to be read within the block; or a folder's entries."""
+    path = workspace.relative(path, root=True)
+
+    async def chunks(left: int) -> AsyncIterator[bytes]:
+        while left:
+            data = (await _call(kernel, path, calls.ReadFile(handle=handle)))[:left]
+            if not data:
+                raise GuestError(f"{path!r} was cut short while it was being read")
+            left -= len(data)
+            yield data
+
+    async with _file_handle(kernel) as handle:
+        size = await _call(kernel, path, calls.OpenFile(handle=handle, path=path))
+        if size is None:
+            yield await entries(kernel, path)
+        elif 0 <= size <= kernel.template.size.disk_mib * MIB:
+            yield Download(size, chunks(size))
+        else:  # a sparse file can be of any size
+            raise LimitExceeded(f"{path!r} is larger than `disk_mib`")
+
+
+@contextlib.asynccontextmanager
+async def _file_handle(kernel: Kernel) -> AsyncIterator[int]:
+    """A number for the agent to know an open file by. The file is closed after the block."""
+    handle = secrets.randbits(53)
     try:
-        size = await download.open()
-        if sink:
-            async for data in download.chunks():
-                await aio.resolved(sink(data))
-        return size
+        yield handle
     finally:
-        await download.close()
+        with contextlib.suppress(WarmcellError):
+            await aio.uninterrupted(kernel.call(calls.CloseFile(handle=handle)))
+
+
+async def _call(kernel: Kernel, path: str, request: calls.Call[T]) -> T:
+    with _about(path):
+        return await kernel.call(request)
+
+
+async def _call_durably(kernel: Kernel, path: str, request: calls.Call[None]) -> None:
+    with _about(path):
+        async with kernel.awake() as link:
+            is_durable = link.supports(Capability.DURABLE_FILES)
+            await link.call(request)
+    if not is_durable:
+        await kernel.call(calls.Flush())
 
 
 @contextlib.contextmanager
 def _about(path: str) -> Iterator[None]:
+    """Turn the agent's refusals into our errors."""
     try:
         yield
     except GuestError as error:

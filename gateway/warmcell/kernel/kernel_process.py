@@ -1,4 +1,4 @@
-"""One life of a kernel, from a start to a death or restart: one ipykernel process, in a series of Machines.
+"""One ipykernel process, from a kernel's start to its death or restart, in a series of Machines.
 
 A KernelProcess knows how to do each step. When a step may be taken is the Kernel's business.
 """
@@ -6,6 +6,7 @@ A KernelProcess knows how to do each step. When a step may be taken is the Kerne
 import asyncio
 import contextlib
 import copy
+import functools
 import logging
 import os
 import time
@@ -19,6 +20,7 @@ import msgspec
 from warmcell._util import aio
 from warmcell._util.units import MIB
 from warmcell.bundle import layout
+from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import DISK, SECOND_DISK, Renewal, SnapshotInfo
 from warmcell.errors import (
     GuestError,
@@ -38,6 +40,8 @@ from warmcell.link.link import MAX_WAIT, Link
 from warmcell.machine.base import Machine, MachineState
 from warmcell.protocol.activity import Activity
 from warmcell.protocol.factory import MessageFactory
+from warmcell.storage import hostkey
+from warmcell_guest.shared import calls
 
 if TYPE_CHECKING:
     from warmcell.bundle.snapshot_file import Contents, SnapshotFile, Unsent
@@ -55,20 +59,20 @@ _RECONNECT_DELAY = 0.1
 class KernelProcess:
     def __init__(
         self,
-        kernel_id: str,
+        key: DataKey,
         template: Template,
         folder: Path,
         subscribers: Subscribers,
         supervisor: Supervisor,
         snapshot: SnapshotInfo | None = None,
     ) -> None:
-        """With a `memento`, it is a suspended life. Otherwise it has yet to begin."""
+        """With a `snapshot`, the process is suspended. Otherwise it has yet to begin."""
         self.link = Link(self._cpu_seconds, lambda: bool(self.waiting_for))
         self.activity = Activity(lambda seconds: supervisor.observe("execute", seconds))
         self.messages = MessageFactory(template.kernel_info)
         self.machine: Machine | None = None
         self.snapshot = snapshot
-        self._kernel_id = kernel_id
+        self._key = key
         self._template = template
         self._folder = folder
         self._used_disk = snapshot.used_disk if snapshot else (folder / DISK).exists()
@@ -81,13 +85,13 @@ class KernelProcess:
 
     @property
     def over(self) -> str | None:
-        """Why this life cannot go on, if it cannot."""
+        """Why the process cannot go on, if it cannot."""
         return self.link.exit.explanation if self.link.exit else self.link.fault
 
     @property
     def occupied(self) -> bool:
-        """Whether ipykernel or the agent is at work on a request."""
-        return self.activity.occupied or self.link.is_serving_calls
+        """Whether ipykernel or the agent is at work on a request or a stream."""
+        return self.activity.occupied or self.link.is_serving_calls or self.link.has_streams
 
     @property
     def waiting_for(self) -> str | None:
@@ -95,17 +99,13 @@ class KernelProcess:
         cause = self.machine and self.machine.disk_error
         return f"the host's disk ({cause})" if cause else None
 
-    @property
-    def suspended_bytes(self) -> int:
-        return self.snapshot.size if self.snapshot else 0
-
     async def stand_by(self) -> None:
         """Do ahead of time all of `begin` that needs no identity, and run what a first cell will."""
         await self._clone()
         await warmup.exercise(self.link)
 
     async def warm_up(self) -> None:
-        """More of the same, for a spare that there is time for."""
+        """Run the recipe's `on_spare` hook."""
         await self._hook("on_spare")
 
     async def begin(self, env: Mapping[str, str], share_with: str | None) -> None:
@@ -120,10 +120,16 @@ class KernelProcess:
         )
         self._attend()
 
+    async def settle(self, grace: float) -> None:
+        """Wait up to `grace` seconds for the requests that are under way."""
+        await self.link.changes.until(
+            lambda: not self.activity.pending or self.over or self.waiting_for, grace
+        )
+
     async def suspend(self) -> None:
-        """If this fails and the life is not `over`, the guest is running again."""
+        """Write a snapshot and end the VM. If this fails and the process is not `over`, it runs on."""
         async with self._stopped() as state:
-            snapshot = await self._write(state, self._unsent(), self._folder, self._kernel_id)
+            snapshot = await self._write(state, self._unsent(), self._folder, self._key)
             try:
                 await self._supervisor.keep(snapshot)
             except Exception:
@@ -135,7 +141,7 @@ class KernelProcess:
         self.link.reset()
 
     async def resume(self) -> None:
-        """If this fails and the life is not `over`, it is still suspended, and can be tried again.
+        """Restore the snapshot. If this fails and the process is not `over`, it can be tried again.
 
         The snapshot is given up only once the guest has answered. Until then no client's message
         crosses the Link either way, so a guest that fails and has not written to its disks never ran.
@@ -165,15 +171,15 @@ class KernelProcess:
             self.link.send(lane, parts)
         await aio.in_thread(layout.discard, snapshot, self._folder)
 
-    async def copy_to(self, folder: Path, kernel_id: str, renewal: Renewal) -> SnapshotInfo:
-        """Leave in `folder` this life as it is now, suspended, for the kernel `kernel_id`. It goes on."""
+    async def copy_to(self, folder: Path, key: DataKey, renewal: Renewal) -> SnapshotInfo:
+        """Write a suspended copy into `folder`, for the kernel that has `key`. This process goes on."""
         async with contextlib.AsyncExitStack() as stack:
             if self.snapshot:
                 contents = stack.enter_context(contextlib.closing(await self._read()))
-                written = await self._write(contents, contents.unsent, folder, kernel_id)
+                written = await self._write(contents, contents.unsent, folder, key)
             else:
                 state = await stack.enter_async_context(self._stopped())
-                written = await self._write(state, self._unsent(), folder, kernel_id)
+                written = await self._write(state, self._unsent(), folder, key)
             await aio.in_thread(layout.copy_disks, self._folder, folder)
         return msgspec.structs.replace(written, renewal=renewal)
 
@@ -182,12 +188,17 @@ class KernelProcess:
         self._require_template(snapshot)
         await self._template.verify()
         await aio.in_thread(layout.check_disks, snapshot, folder)
-        await aio.in_thread(self._snapshot(folder, self._kernel_id, snapshot.salt).verify)
+        await aio.in_thread(self._stored(folder, snapshot).verify)
+
+    async def install(self) -> None:
+        """Finish moving a rollback's files into place."""
+        if self.snapshot:
+            await aio.in_thread(layout.install, self.snapshot, self._folder)
 
     async def flush(self, timeout: float | None = None) -> None:
         """Bring the disk up to date. Rather than wait for room on the host's disk, this fails."""
         self.require_disk()
-        flushing = asyncio.create_task(self.link.call("flush", timeout=timeout))
+        flushing = asyncio.create_task(self.link.call(calls.Flush(), timeout))
         flushing.add_done_callback(lambda _: self.link.changes.notify())
         try:
             await self.link.changes.until(lambda: flushing.done() or self.waiting_for)
@@ -206,6 +217,19 @@ class KernelProcess:
                 "disk",
             )
 
+    async def fail_if_paused(self) -> None:
+        """Break the Link once the guest is paused, for a caller that cannot wait for the host's disk."""
+        await self.link.changes.until(lambda: self.waiting_for)
+        self.link.close(f"it was waiting for {self.waiting_for}")
+
+    async def doze(self, after: float) -> None:
+        """If the Link stays silent for `after` seconds, let the machine slow down until its next use."""
+        before = self.link.traffic
+        await asyncio.sleep(after)
+        if self.machine and not self.occupied and self.link.traffic == before:
+            with self.machine.dozing():
+                await self.link.changes.until(lambda: self.link.traffic != before or self.over)
+
     async def shed_freed_memory(self) -> None:
         """Go on in a new machine, if much of ours is memory that the guest has freed.
 
@@ -213,7 +237,8 @@ class KernelProcess:
         """
         old = self.machine
         assert old is not None
-        if (held := old.usage().memory_bytes) < 2 * _WORTH_SHEDDING:
+        held = old.usage().memory_bytes
+        if held < 2 * _WORTH_SHEDDING:
             return
         if await aio.in_thread(old.freed_bytes) < max(_WORTH_SHEDDING, held / 4):
             return
@@ -223,10 +248,10 @@ class KernelProcess:
             self._attach(new)
 
     async def shut_down(self, grace: float) -> None:
-        """Bring the disk up to date, if the guest is awake and answers, and then `end`."""
+        """Bring the disk up to date, if the guest is awake and answers, and then `kill`."""
         if self.machine and not self.over:
             with contextlib.suppress(LinkError, GuestError, Unavailable):
-                await self.link.call("halt", grace=grace, timeout=grace + SHUTDOWN_TIMEOUT)
+                await self.link.call(calls.ShutDown(grace=grace), grace + SHUTDOWN_TIMEOUT)
         await self.kill()
 
     async def kill(self) -> None:
@@ -244,9 +269,9 @@ class KernelProcess:
 
     @property
     def _disks(self) -> tuple[Path, Path]:
-        """See the guest's Workspace for why there are two, and why their order matters."""
-        disk, spare = self._folder / DISK, self._folder / SECOND_DISK
-        return (spare, disk) if self._used_disk else (disk, spare)
+        """Both disks, in the guest's order. Its Workspace says why there are two."""
+        disk, second = self._folder / DISK, self._folder / SECOND_DISK
+        return (second, disk) if self._used_disk else (disk, second)
 
     async def _clone(self) -> None:
         await aio.in_thread(self._prepare_disks)
@@ -266,16 +291,16 @@ class KernelProcess:
 
     def _on_disk_error(self) -> None:
         if self.waiting_for:
-            log.warning("kernel %s is paused, waiting for %s", self._kernel_id, self.waiting_for)
+            log.warning("kernel %s is paused, waiting for %s", self._key.kernel_id, self.waiting_for)
             for request in self.activity.working:
                 self._subscribers.deliver(self.messages.paused(self.waiting_for, request.header))
         else:
-            log.warning("kernel %s goes on, as the host's disk can be written again", self._kernel_id)
+            log.warning("kernel %s goes on, as the host's disk can be written again", self._key.kernel_id)
         self.link.changes.notify()
 
     @contextlib.asynccontextmanager
     async def _stopped(self, *, hooks: bool = True) -> AsyncIterator[MachineState]:
-        """The guest runs on afterwards, unless the block has killed its machine."""
+        """Stop the guest for a snapshot. It runs on afterwards, unless the block has killed its machine."""
         assert self.machine is not None
         self.require_disk()
         if hooks:
@@ -319,35 +344,34 @@ class KernelProcess:
             await asyncio.sleep(_RECONNECT_DELAY)
 
     async def _hook(self, name: str) -> None:
-        if name in self._template.artifact.metadata["hooks"]:
-            await self.link.call("hook", hook=name)
+        if name in self._template.hooks:
+            await self.link.call(calls.RunHook(hook=name))
 
     async def _resume_hook(self) -> None:
         try:
             await self._hook("on_resume")
         except (GuestError, LinkError, Unavailable) as error:  # no reason to take the user's variables away
-            log.warning("kernel %s: %s", self._kernel_id, error)
+            log.warning("kernel %s: %s", self._key.kernel_id, error)
 
     def _unsent(self) -> "Unsent":
         return [(lane, parts) for lane in JUPYTER_LANES for parts in self.link.unsent(lane)]
 
-    async def _write(
-        self, state: MachineState, unsent: "Unsent", folder: Path, kernel_id: str
-    ) -> SnapshotInfo:
+    async def _write(self, state: MachineState, unsent: "Unsent", folder: Path, key: DataKey) -> SnapshotInfo:
         salt = os.urandom(32)
         pending, comms = copy.deepcopy((self.activity.pending, self.activity.comms))
         disk_sizes = layout.disk_sizes(self._folder)
-        size = await aio.in_thread(self._snapshot(folder, kernel_id, salt).write, state, unsent)
-        session = self.messages.session
+        size = await aio.in_thread(self._file(folder, key.kernel_id, key.derive, salt).write, state, unsent)
         return SnapshotInfo(
-            self._template.id, salt, size, self._used_disk, session, pending, comms, disk_sizes=disk_sizes
+            *(self._template.id, salt, size, self._used_disk, self.messages.session, pending, comms),
+            disk_sizes=disk_sizes,
+            has_data_key=True,
         )
 
     async def _read(self) -> "Contents":
         def read(snapshot: SnapshotInfo) -> "Contents":
             layout.install(snapshot, self._folder)
             layout.check_disks(snapshot, self._folder)
-            return self._snapshot(self._folder, self._kernel_id, snapshot.salt).read()
+            return self._stored(self._folder, snapshot).read()
 
         assert self.snapshot is not None
         self._require_template(self.snapshot)
@@ -356,16 +380,21 @@ class KernelProcess:
     def _require_template(self, snapshot: SnapshotInfo) -> None:
         if snapshot.template != self._template.id:
             raise IntegrityError(
-                f"kernel {self._kernel_id} needs the template {snapshot.template}, which is missing "
+                f"kernel {self._key.kernel_id} needs the template {snapshot.template}, which is missing "
                 "or was made for another processor. Put it back, or restart the kernel, which keeps its files"
             )
 
-    def _snapshot(self, folder: Path, kernel_id: str, salt: bytes) -> "SnapshotFile":
+    def _stored(self, folder: Path, snapshot: SnapshotInfo) -> "SnapshotFile":
+        from_host_key = functools.partial(hostkey.derive, self._template.home)
+        derive = self._key.derive if snapshot.has_data_key else from_host_key
+        return self._file(folder, self._key.kernel_id, derive, snapshot.salt)
+
+    def _file(
+        self, folder: Path, kernel_id: str, derive: Callable[[bytes], bytes], salt: bytes
+    ) -> "SnapshotFile":
         from warmcell.bundle.snapshot_file import SnapshotFile  # its ciphers would slow every start
 
-        return SnapshotFile(
-            layout.snapshot_path(folder, salt), self._template.home, kernel_id, self._template.id, salt
-        )
+        return SnapshotFile(layout.snapshot_path(folder, salt), derive, kernel_id, self._template.id, salt)
 
     def _attend(self) -> None:
         self._relay.start()

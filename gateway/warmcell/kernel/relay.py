@@ -19,7 +19,7 @@ PROBE_AFTER = 0.5  # seconds that a request may go unanswered, with ipykernel at
 
 
 class Relay:
-    """It runs while the guest does, and no longer: a suspended kernel has no task."""
+    """The tasks that read the guest's lanes. They run only while it does."""
 
     def __init__(
         self, link: Link, activity: Activity, subscribers: Subscribers, messages: MessageFactory
@@ -53,7 +53,7 @@ class Relay:
                 request = self._activity.pending.get(message.parent_id or "")
                 for subscriber in recipients:
                     is_bystander = request is not None and request.client != subscriber.id
-                    await subscriber.room(subscribers.BYSTANDER_TIMEOUT if is_bystander else None)
+                    await subscriber.drain(subscribers.BYSTANDER_TIMEOUT if is_bystander else None)
 
     def _deliver(self, lane: Lane, parts: Parts) -> tuple[Message, list[Subscriber]]:
         link = self._link

@@ -38,34 +38,33 @@ class Subscriber:
         self._away = False
         self._inbox: deque[Message] = deque()
         self._read_at = self._full_at = 0.0
-        self._changes = aio.Notifier()
+        self.changes = aio.Notifier()
 
     @property
     def full_for(self) -> float | None:
         """For how many seconds its inbox has been full, if it is."""
         return time.monotonic() - self._full_at if self._is_full() else None
 
-    async def receive(self) -> Message | None:
-        """The next message, or None once the client is closed and has had them all."""
-        return self.take() if await self.peek() else None
-
-    async def peek(self) -> Message | None:
-        """Like `receive`, but the message stays in the inbox until `take`."""
-        await self._changes.until(lambda: self._inbox or self.closed)
+    @property
+    def first(self) -> Message | None:
+        """The next message, which stays in the inbox until `take`."""
         return self._inbox[0] if self._inbox else None
 
+    async def receive(self) -> Message | None:
+        """The next message, or None once the client is closed and has had them all."""
+        await self.changes.until(lambda: self._inbox or self.closed)
+        return self.take() if self._inbox else None
+
     def take(self) -> Message:
-        self._count(message := self._inbox.popleft(), -1)
+        message = self._inbox.popleft()
+        self._count(message, -1)
         self.note_progress()
-        self._changes.notify()
+        self.changes.notify()
         return message
 
     def note_progress(self) -> None:
-        """It has read something, if only a part of a large message."""
+        """Note that the client has read something, if only a part of a large message."""
         self._read_at = time.monotonic()
-
-    async def wait_closed(self) -> None:
-        await self._changes.until(lambda: self.closed)
 
     def set_away(self, away: bool) -> None:
         """A client that is away holds nobody up: its oldest messages make room for new ones."""
@@ -73,7 +72,7 @@ class Subscriber:
         self.changed_at = self._full_at = time.monotonic()
         if away:
             self.trim(MAX_REPLAY)
-        self._changes.notify()
+        self.changes.notify()
 
     def trim(self, limit: int) -> None:
         """Drop the oldest messages, until at most `limit` bytes are left."""
@@ -82,9 +81,9 @@ class Subscriber:
             self.missed += 1
 
     def close(self, reason: str = "the client left") -> None:
-        """It gets no more messages, but may still read those that it has."""
+        """Give it no more messages. It may still read those that it has."""
         self.closed = self.closed or reason
-        self._changes.notify()
+        self.changes.notify()
 
     def drop(self, reason: str) -> None:
         """Close it, and free its inbox."""
@@ -99,9 +98,9 @@ class Subscriber:
         self._count(message, +1)
         if self._away:
             self.trim(MAX_REPLAY)
-        self._changes.notify()
+        self.changes.notify()
 
-    async def room(self, timeout: float | None = None) -> None:
+    async def drain(self, timeout: float | None = None) -> None:
         """Wait until the inbox is no longer full, or give up on a client that has stopped reading.
 
         Its time runs from when it stopped, so many such clients cost no longer than one.
@@ -112,7 +111,7 @@ class Subscriber:
             if left <= 0 and not self.is_trusted:
                 self.note_progress()
                 self.on_stall(f"this client read nothing for {timeout:g} s, and was holding up the kernel")
-            await self._changes.until(lambda: not self._is_full(), left if left > 0 else timeout)
+            await self.changes.until(lambda: not self._is_full(), left if left > 0 else timeout)
 
     def _is_full(self) -> bool:
         return self.bytes > MAX_INBOX and not self._away and not self.closed
@@ -124,7 +123,7 @@ class Subscriber:
 
 
 class Subscribers:
-    """Routes by ZMQ's own means: a request goes out with its client's id in front of its route."""
+    """All of a kernel's clients. As in ZMQ, a request goes out with its client's id in front of its route."""
 
     def __init__(self) -> None:
         self._subscribers: list[Subscriber] = []

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from warmcell._util import aio
 from warmcell.bundle.layout import SnapshotInfo
+from warmcell.kernel.lifecycle import State
 
 
 class Supervisor:
-    """This one is for a kernel that stands alone: there is always room, and nothing is recorded."""
+    """Callbacks for admission, records and metrics. These defaults admit at once, and record nothing."""
 
     restarts = False  # whether it would restart the kernel, if that died now
 
@@ -21,6 +22,9 @@ class Supervisor:
     def dismiss(self) -> None:
         """Called when it no longer has one. Idempotent."""
 
+    def on_move(self, state: State) -> None:
+        """Called after each change of its state."""
+
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Entered around each start and resume, so that a crowd of them can be made to queue."""
         return contextlib.nullcontext()
@@ -29,7 +33,7 @@ class Supervisor:
         """Called when it has a new snapshot, which is kept only if this succeeds."""
 
     async def remove(self, folder: Path) -> None:
-        """Called once it has been stopped, to remove its files."""
+        """Called once it has been removed, to remove its files."""
         await aio.in_thread(shutil.rmtree, folder, True)
 
     def observe(self, step: str, seconds: float) -> None:

@@ -4,9 +4,9 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
 
 from warmcell.link.link import Link
+from warmcell_guest.shared.calls import Identify, Names
 
 
 async def assign(
@@ -18,31 +18,32 @@ async def assign(
     share_with: str | None = None,
 ) -> None:
     """Give a clone entropy, names, the time and its environment."""
-    await _identify(
-        link,
-        os.urandom(64),
-        uuid.uuid4(),
-        uuid.uuid4(),
-        session=session,
-        env=env,
-        used_disk=used_disk,
-        share_with=share_with,
-    )
+    request = _new_identity(session)
+    request.env, request.used_disk, request.share_with = dict(env), used_disk, share_with
+    await link.call(request)
 
 
 async def renew(link: Link, *, session: str, keep_random_state: bool) -> None:
-    """The same for a copy of a kernel that is in use, whose environment and folder stay as they are."""
-    await _identify(
-        link, os.urandom(64), uuid.uuid4(), uuid.uuid4(), session=session, keep_random_state=keep_random_state
-    )
+    """Give a new identity to a copy of a kernel that is in use. Its environment and folder stay."""
+    request = _new_identity(session)
+    request.keep_random_state = keep_random_state
+    await link.call(request)
 
 
 async def dry_run(link: Link) -> None:
     """Take the same steps in a template, with zeros, so that a clone has nothing to load for them."""
-    nobody = uuid.UUID(int=0)
-    await _identify(link, bytes(64), nobody, nobody, session="template", env={}, hook="rehearsal")
+    names = _names(uuid.UUID(int=0), uuid.UUID(int=0))
+    await link.call(
+        Identify(
+            entropy=bytes(64), now_ns=time.time_ns(), names=names, session="template", env={}, hook="dry_run"
+        )
+    )
 
 
-async def _identify(link: Link, entropy: bytes, machine: uuid.UUID, boot: uuid.UUID, **rest: Any) -> None:
-    names = {"hostname": f"warmcell-{machine.hex[:12]}", "machine_id": machine.hex, "boot_id": str(boot)}
-    await link.call("identify", entropy, now_ns=time.time_ns(), names=names, **rest)
+def _new_identity(session: str) -> Identify:
+    names = _names(uuid.uuid4(), uuid.uuid4())
+    return Identify(entropy=os.urandom(64), now_ns=time.time_ns(), names=names, session=session)
+
+
+def _names(machine: uuid.UUID, boot: uuid.UUID) -> Names:
+    return Names(hostname=f"warmcell-{machine.hex[:12]}", machine_id=machine.hex, boot_id=str(boot))

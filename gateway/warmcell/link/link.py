@@ -6,21 +6,25 @@ a late answer is waited for as long as the agent answers pings or its VM is comp
 
 import asyncio
 import dataclasses
+import errno
 import io
 import itertools
 import socket
 import time
 from collections.abc import Callable, Iterator
-from types import UnionType
-from typing import Any, NamedTuple, TypeVar, cast
+from types import NoneType
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 import msgspec
 
 from warmcell._util import aio, text
-from warmcell.errors import GuestError, InvalidInput, LinkError, Unavailable
+from warmcell.errors import GuestError, InvalidInput, LimitExceeded, LinkError, Unavailable, Unsupported
+from warmcell.link.stream import Stream
 from warmcell.protocol.message import decode
-from warmcell_guest.shared import wire
-from warmcell_guest.shared.wire import Lane, Parts, Phase
+from warmcell_guest.shared import calls, streams, wire
+from warmcell_guest.shared.calls import Call, Request, StreamRequest
+from warmcell_guest.shared.streams import Reset
+from warmcell_guest.shared.wire import Capability, Lane, Parts, Phase
 
 T = TypeVar("T")
 
@@ -29,7 +33,7 @@ MAX_WAIT = 600.0  # for an answer from a guest that is at work. Then the call fa
 MAX_CALLS = 256  # that the agent has not answered
 
 _AT_WORK = 0.01  # of one processor; an idle VM uses a fifth of that
-_PING = "cpu_seconds"  # quick, and known to every agent
+_PING = calls.CpuSeconds.wire_name
 
 
 class Pipes(NamedTuple):
@@ -68,7 +72,7 @@ class _Call:
 
 
 class Link(asyncio.Protocol):
-    """Outlives connections: what is queued while the guest is suspended is sent after the next `dial`."""
+    """The connection to one guest's agent. What is queued while it is paused waits for the next `dial`."""
 
     def __init__(
         self, cpu_seconds: Callable[[], float] = float, is_paused: Callable[[], bool] = bool
@@ -77,6 +81,7 @@ class Link(asyncio.Protocol):
         self.fault: str | None = None
         self.exit: Exit | None = None  # how ipykernel ended, once it has
         self.changes = aio.Notifier()
+        self.on_stream: Callable[[Stream], None] = _refuse  # takes over each that the guest opens
         self._cpu_seconds = cpu_seconds
         self._is_paused = is_paused
         self._endpoint = wire.Endpoint(host=True)
@@ -84,6 +89,7 @@ class Link(asyncio.Protocol):
         self._reading_pipe: asyncio.ReadTransport | None = None
         self._congested = False
         self._call_ids = itertools.count(1)
+        self._streams: set[streams.Stream] = set()  # that someone here holds
         self._calls: dict[int, _Call] = {}  # until they are answered, even if the caller has given up
         self._stall_timer: asyncio.TimerHandle | None = None
         self._frames_at_timer = 0
@@ -98,6 +104,10 @@ class Link(asyncio.Protocol):
     def is_serving_calls(self) -> bool:
         """Whether the agent has work from us, pings aside."""
         return not self.fault and any(call.name != _PING for call in self._calls.values())
+
+    @property
+    def has_streams(self) -> bool:
+        return any(not stream.reset for stream in self._streams)
 
     async def dial(self, connection: Connection, timeout: float | None = None) -> None:
         """Take over `connection` and greet the agent."""
@@ -114,7 +124,7 @@ class Link(asyncio.Protocol):
         await self._expect(lambda: self._endpoint.phase is Phase.OPEN, "the handshake", timeout)
 
     async def quiesce(self) -> None:
-        """Empty the stream in both directions and hang up, ready for a snapshot."""
+        """Empty the connection both ways and hang up, ready for a snapshot. This resets every stream."""
         await self._wait_while_alive(lambda: not self._calls, "its last calls", TIMEOUT, ping=False)
         self._endpoint.pause()
         self._flush()
@@ -123,12 +133,14 @@ class Link(asyncio.Protocol):
 
     def close(self, reason: str = "the link was closed") -> None:
         self.fault = self.fault or reason
+        self._endpoint.streams.reset_all(Reset(errno.ECONNRESET, self.fault))
         self._hang_up()
         self.changes.notify()
 
     def reset(self) -> None:
         """Forget all that was sent and heard, for a guest that goes on from a snapshot."""
         self._hang_up()
+        self._endpoint.streams.reset_all(streams.PAUSED)
         self._endpoint = wire.Endpoint(host=True)
         self.fault = self.exit = None
         self._calls.clear()
@@ -159,55 +171,76 @@ class Link(asyncio.Protocol):
         while self._endpoint.has_message(lane):
             yield self._endpoint.pop(lane)
 
-    async def call(self, name: str, *data: bytes, timeout: float | None = None, **arguments: object) -> None:
-        await self._call(name, data, arguments, timeout)
+    def supports(self, capability: Capability | None) -> bool:
+        """Whether the agent that was last dialled has it."""
+        return capability is None or capability in self._endpoint.capabilities
 
-    async def wake(self) -> None:
-        """Set the guest's clock. That takes no time, so work in the VM does not excuse a late answer."""
-        call = self._send_call("wake", (), {"now_ns": time.time_ns()})
-        await self._expect(lambda: call.answer, call.name)
-
-    async def ask(self, name: str, shape: type[T] | UnionType, **arguments: object) -> T:
-        answer, _ = await self._call(name, (), arguments)
+    async def call(self, request: Call[T], timeout: float | None = None) -> T:
+        """Ask the agent, and check its answer. `timeout` is how long it may show no sign of life."""
+        if len(self._calls) >= MAX_CALLS and not self.fault:
+            raise Unavailable(f"the kernel's agent has {MAX_CALLS} requests waiting; let it catch up")
+        call = self._send_call(request)
+        await self._wait_while_alive(lambda: call.answer, call.name, timeout or TIMEOUT)
+        assert call.answer is not None
+        answer, parts = call.answer
+        if answer.error is not None:
+            raise GuestError(text.one_line(answer.error), answer.errno)
+        shape = _result_type(request)
+        if shape is bytes:
+            return cast(T, b"".join(parts))
         try:
-            return decode(bytes(answer.result), cast("type[T]", shape), f"its answer to {name}")
+            return decode(bytes(answer.result), cast("type[T]", shape), f"its answer to {call.name}")
         except InvalidInput as error:
             raise self.reject(error) from None
 
-    async def fetch(self, name: str, **arguments: object) -> bytes:
-        _, data = await self._call(name, (), arguments)
-        return b"".join(data)
+    async def wake(self) -> None:
+        """Set the guest's clock. That takes no time, so work in the VM does not excuse a late answer."""
+        call = self._send_call(calls.Wake(now_ns=time.time_ns()))
+        await self._expect(lambda: call.answer, call.name)
+
+    def open_stream(self, request: StreamRequest) -> Stream:
+        """A new stream to the agent, which must be running. Use it in a `with` block."""
+        self._require(request)
+        if not self._endpoint.streams.can_open:
+            raise LimitExceeded(
+                f"a kernel may have {streams.MAX_FROM_HOST} streams open at once; close one", "streams"
+            )
+        return self._stream(self._endpoint.streams.open(msgspec.json.encode(request.encode()[0])))
 
     def reject(self, cause: object) -> LinkError:
         """Break the Link over something that the guest sent."""
         self.close(f"the guest broke the protocol: {text.one_line(str(cause))}")
         return LinkError(self.fault)
 
-    async def _call(
-        self, name: str, data: tuple[bytes, ...], args: dict[str, Any], timeout: float | None = None
-    ) -> tuple[_Answer, Parts]:
-        if len(self._calls) >= MAX_CALLS and not self.fault:
-            raise Unavailable(f"the kernel's agent has {MAX_CALLS} requests waiting; let it catch up")
-        call = self._send_call(name, data, args)
-        await self._wait_while_alive(lambda: call.answer, name, timeout or TIMEOUT)
-        assert call.answer is not None
-        answer, parts = call.answer
-        if answer.error is not None:
-            raise GuestError(text.one_line(answer.error), answer.errno)
-        return answer, parts
-
-    def _send_call(self, name: str, data: tuple[bytes, ...], args: dict[str, Any]) -> _Call:
+    def _require(self, request: Request) -> None:
         if self.fault:
             raise LinkError(self.fault)
-        number = next(self._call_ids)
-        self.send(Lane.AGENT, [msgspec.json.encode({"id": number, "call": name, "args": args}), *data])
-        self._calls[number] = _Call(name)
+        if not self.supports(request.needs):
+            raise Unsupported(
+                f"this kernel began under an earlier warmcell, which had no {request.needs}; "
+                "restart this kernel to use it"
+            )
+
+    def _send_call(self, request: Request) -> _Call:
+        self._require(request)
+        number, (header, data) = next(self._call_ids), request.encode()
+        try:
+            self.send(Lane.AGENT, [msgspec.json.encode({"id": number, **header}), *data])
+        except ValueError as error:
+            raise InvalidInput(f"this cannot be sent to the kernel's agent: {error}") from None
+        self._calls[number] = _Call(request.wire_name)
         return self._calls[number]
+
+    def _stream(self, end: streams.Stream) -> Stream:
+        self._streams.add(end)
+        self._messages_sent += 1
+        self._flush()
+        return Stream(end, self.changes, self._flush, on_close=lambda: self._streams.discard(end))
 
     async def _wait_while_alive(
         self, condition: Callable[[], object], what: str, timeout: float, *, ping: bool = True
     ) -> None:
-        """Halfway through `patience` we ping the agent, and begin to look for signs of life."""
+        """Halfway through `timeout` we ping the agent, and begin to look for signs of life."""
         give_up_at, interval = time.monotonic() + MAX_WAIT, timeout / 2
         frames, cpu_seconds = None, 0.0
         while not await self.changes.until(lambda: condition() or self.fault, interval):
@@ -220,7 +253,7 @@ class Link(asyncio.Protocol):
             elif time.monotonic() > give_up_at:
                 raise Unavailable(f"the kernel's agent is still at work on {what}, after {MAX_WAIT:g} s")
             elif ping and all(call.name != _PING for call in self._calls.values()):
-                self._send_call(_PING, (), {})
+                self._send_call(calls.CpuSeconds())
             frames, cpu_seconds = self._endpoint.frames_received, used
         if not condition():
             raise LinkError(self.fault)
@@ -240,6 +273,8 @@ class Link(asyncio.Protocol):
             self._endpoint.receive_data(data)
             for parts in self.drain(Lane.AGENT):
                 self._on_answer(parts)
+            while self._endpoint.streams.incoming:
+                self.on_stream(self._stream(self._endpoint.streams.incoming.popleft()))
         except (wire.ProtocolError, InvalidInput) as error:
             self.reject(error)
         self._flush()
@@ -295,3 +330,12 @@ class Link(asyncio.Protocol):
         if pipe:
             pipe.close()
         self._watch_for_stall()
+
+
+def _result_type(call: Any) -> Any:
+    [shape] = get_args(call.__orig_bases__[0])
+    return None if shape is NoneType else shape
+
+
+def _refuse(stream: Stream) -> None:
+    stream.close(Reset(errno.ECONNREFUSED, "nothing on the host takes this stream"))

@@ -6,7 +6,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from warmcell._util import sparse, text
 from warmcell._util.sparse import Extent
@@ -16,6 +16,9 @@ from warmcell.link.link import Connection
 from warmcell.machine import cgroup, kvm
 from warmcell.machine.cgroup import Limits
 from warmcell.machine.jail import Jail, refusal
+from warmcell.machine.spec import Mode
+from warmcell.settings import Settings
+from warmcell.storage.artifacts import Artifact, Metadata, Progress
 
 MAX_DEVICE_STATE = 16 * MIB
 TIMEOUT = 60.0  # seconds that a VMM may take over one request
@@ -31,12 +34,13 @@ _KERNEL_ARGUMENTS = (
     "audit=0 psi=0 lsm=yama preempt=none",  # work on every system call, for what the guest does not use
 )
 
-_MACHINE_VERSION = "3"  # of the devices and paths that the backends give a guest
 _VMM_OVERHEAD = 512 * MIB  # its own heap, translated code, and the disks' page cache
 
 
 @dataclasses.dataclass(frozen=True)
 class Size:
+    """How much a guest is given."""
+
     memory_mib: int
     cpus: int
     disk_mib: int
@@ -155,21 +159,59 @@ class Machine(abc.ABC):
 
 
 class Backend(abc.ABC):
-    """Makes Machines. A method that fails or is cancelled leaves no process behind."""
+    """Makes Machines. A method that fails or is cancelled leaves no process behind.
 
-    name: str
-    accelerator: str
-    transport: str
+    A machine version stands for the devices and paths that a guest is given, which its snapshots remember.
+    So no version ever changes: add another to `machine_versions`, and go on restoring the old ones.
+    """
 
-    def __init__(self, tools: Path, version: str) -> None:
+    name: ClassVar[str]
+    package: ClassVar[str]  # Debian's, in the toolchain, whose version is the VMM's
+    machine_versions: ClassVar[tuple[str, ...]] = ("3",)  # new templates get the last
+    writable_paths: ClassVar[tuple[str, ...]] = DISKS  # in its jail
+
+    def __init__(self, tools: Path, version: str, accelerator: str, transport: str) -> None:
         self.tools = tools
         self.version = version
+        self.accelerator = accelerator
+        self.transport = transport
+        self.machine_version = self.machine_versions[-1]
+
+    @classmethod
+    async def install(
+        cls, tools: Artifact, mode: Mode, settings: Settings, progress: Progress, *, download: bool
+    ) -> Self:
+        """The backend for a new template. Raises HostError if its VMM cannot be had or trusted."""
+        return cls(tools.path, tools.metadata["debian"][cls.package], *mode)
+
+    @classmethod
+    def recall(cls, tools: Artifact, metadata: Metadata) -> Self:
+        """The backend that a template was built with. Its `compatibility` shows if this host differs."""
+        backend = cls._recall_vmm(tools, metadata)
+        if metadata["machine"] in cls.machine_versions:
+            backend.machine_version = metadata["machine"]
+        return backend
+
+    @classmethod
+    def _recall_vmm(cls, tools: Artifact, metadata: Metadata) -> Self:
+        version = tools.metadata["debian"][cls.package]
+        return cls(tools.path, version, metadata["accelerator"], metadata["transport"])
+
+    @classmethod
+    def own_artifacts(cls, home: Path, metadata: Metadata) -> list[Path]:
+        """What a template needs in `home`, beyond its image."""
+        return []
 
     @property
     def compatibility(self) -> dict[str, str]:
         """Whatever must be the same for one of its snapshots to be restored."""
         processor = kvm.processor_fingerprint() if self.native else "any"
-        return {**self.describe(), "vmm": self.version, "processor": processor, "machine": _MACHINE_VERSION}
+        return {
+            **self.describe(),
+            "vmm": self.version,
+            "processor": processor,
+            "machine": self.machine_version,
+        }
 
     @property
     def native(self) -> bool:

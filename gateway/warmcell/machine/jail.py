@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from warmcell._util import aio, scratch, text, this_process
-from warmcell.errors import BuildError, HostError, is_shortage, on_host
+from warmcell.errors import BuildError, HostError, InvalidInput, is_shortage, on_host
 from warmcell.machine import cgroup
 from warmcell.machine.cgroup import Cgroup, Limits
 from warmcell_guest.shared import seccomp
@@ -47,6 +47,11 @@ class Confinement:
     may_trace: bool = False  # its own children, which are all that it can see
     installer: bool = False  # may change `root`, and takes itself for the root user
 
+    @property
+    def user(self) -> int:
+        """Its user and group, inside."""
+        return 0 if self.installer else _JAILED_USER
+
 
 class Jail:
     pid: int  # the program's, as the host sees it
@@ -68,21 +73,25 @@ class Jail:
     @classmethod
     async def _start(cls, argv: Sequence[str], confinement: Confinement) -> Self:
         cgroup.parents()  # now: it rearranges our cgroup only while that holds just us and our children
-        scratch.start_janitor()
+        scratch.start_cleaner()
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
                 info, info_end = pipe(ours, theirs)
                 gate_end, gate = pipe(theirs, ours)
                 rules, rules_end = pipe(theirs, theirs)
+                options_end, options_pipe = os.pipe()
+                theirs.callback(os.close, options_end)
+                to_bwrap = ours.enter_context(open(options_pipe, "wb"))
                 os.write(
                     rules_end,
                     seccomp.program(pretend_chown=confinement.installer, allow_ptrace=confinement.may_trace),
                 )
                 options = ["--info-fd", str(info_end), "--seccomp", str(rules)]
                 options += ["--userns-block-fd" if _is_root() else "--block-fd", str(gate_end)]
+                options += _options(confinement)
                 launcher = subprocess.Popen(
-                    [_bwrap(), *options, *_arguments(confinement), *argv],
-                    pass_fds=[info_end, gate_end, rules, *confinement.descriptors],
+                    [_bwrap(), "--args", str(options_end), "--", *_wrappers(confinement), *argv],
+                    pass_fds=[options_end, info_end, gate_end, rules, *confinement.descriptors],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -92,6 +101,9 @@ class Jail:
                 )
             jail = cls(launcher)
             try:
+                # Only now, when it would be cleaned up after us. With no options it has nothing to run.
+                with contextlib.suppress(BrokenPipeError), to_bwrap:
+                    to_bwrap.write(b"".join(os.fsencode(option) + b"\0" for option in options))
                 await aio.uninterrupted(jail._confine(info, confinement))
                 with contextlib.suppress(BrokenPipeError):
                     os.write(gate, b"go")
@@ -129,7 +141,8 @@ class Jail:
         report = b""
         while not report.endswith(b"}\n"):
             await aio.readable(info)
-            if not (more := os.read(info, 4096)):
+            more = os.read(info, 4096)
+            if not more:
                 await self.wait()
                 raise refusal(self.last_words())
             report += more
@@ -189,7 +202,8 @@ class Jail:
     async def _keep_log(self, output: int) -> None:
         while True:
             await aio.readable(output)
-            if not (data := os.read(output, MAX_LOG)):
+            data = os.read(output, MAX_LOG)
+            if not data:
                 return
             self._note(data)
             await asyncio.sleep(0.02)  # a flood waits in the pipe instead of taking our time
@@ -203,7 +217,8 @@ async def run(argv: Sequence[str], confinement: Confinement) -> None:
     """Run one step of a build."""
     jail = await Jail.start(argv, confinement)
     try:
-        if code := await jail.wait():
+        code = await jail.wait()
+        if code:
             if jail.log.startswith("bwrap:"):
                 raise refusal(jail.last_words())
             raise BuildError(f"{Path(argv[0]).name} failed with status {code}:\n{jail.last_words(25)}")
@@ -266,8 +281,7 @@ def socket_pair(ours: contextlib.ExitStack, theirs: contextlib.ExitStack) -> tup
     return ours.enter_context(near), theirs.enter_context(far).fileno()
 
 
-def _arguments(confinement: Confinement) -> list[str]:
-    user = str(0 if confinement.installer else _JAILED_USER)
+def _options(confinement: Confinement) -> list[str]:
     arguments = ["--unshare-all", "--unshare-user", "--hostname", "jail", "--cap-drop", "ALL"]
     arguments += ["--die-with-parent", "--as-pid-1", "--new-session", "--chdir", "/"]
     if confinement.installer:
@@ -291,14 +305,20 @@ def _arguments(confinement: Confinement) -> list[str]:
     for name, value in confinement.env.items():
         arguments += ["--setenv", name, value]
     if _is_root():
-        # bubblewrap has to be root to reach our files, so it is setpriv that gives root up.
         for capability in ("CAP_SETUID", "CAP_SETGID", "CAP_SETPCAP"):
             arguments += ["--cap-add", capability]
-        arguments += ["--", "/usr/bin/setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
-        arguments += ["--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=keep"]
     else:
-        arguments += ["--uid", user, "--gid", user]
-    return [*arguments, "--", "/usr/bin/env", "--unset=PWD"]
+        arguments += ["--uid", str(confinement.user), "--gid", str(confinement.user)]
+    if any("\0" in argument for argument in arguments):  # it would begin another option
+        raise InvalidInput("a jail's paths and environment cannot have a NUL in them")
+    return arguments
+
+
+def _wrappers(confinement: Confinement) -> list[str]:
+    """What runs before the program. bubblewrap needs root to reach root's files, so setpriv gives it up."""
+    setpriv = ["/usr/bin/setpriv", f"--reuid={confinement.user}", f"--regid={confinement.user}"]
+    setpriv += ["--clear-groups", "--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=keep", "--"]
+    return [*(setpriv if _is_root() else []), "/usr/bin/env", "--unset=PWD"]
 
 
 @this_process.cache

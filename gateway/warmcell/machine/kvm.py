@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warmcell.errors import HostError
 
-DEVICE = "/dev/kvm"
+DEVICE, VHOST_DEVICE = "/dev/kvm", "/dev/vhost-vsock"
 
 
 def check() -> None:
@@ -19,6 +19,11 @@ def check() -> None:
             "or choose a cloud instance that allows nested VMs"
         )
     require_device(DEVICE, "kvm_intel or kvm_amd")
+
+
+def check_vhost() -> None:
+    """Raise HostError if a guest cannot be given an address on the host's vsock."""
+    require_device(VHOST_DEVICE, "vhost_vsock")
 
 
 def require_device(path: str, module: str) -> None:

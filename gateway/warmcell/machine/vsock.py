@@ -16,8 +16,6 @@ from warmcell.machine import kvm
 from warmcell.machine.jail import Jail
 from warmcell_guest.shared.wire import TICKET_SIZE, VSOCK_ADMITTED, VSOCK_PORT
 
-VHOST_DEVICE = "/dev/vhost-vsock"
-
 _SET_GUEST_ID = 0x4008AF60
 
 Knock = Callable[[socket.socket], Awaitable[None]]  # connects a socket, up to where the agent answers
@@ -54,8 +52,8 @@ class Vhost:
     """A guest's address on the host's vsock. The kernel keeps it for us while the descriptor is open."""
 
     def __init__(self, owner: contextlib.ExitStack) -> None:
-        self.check()
-        self.descriptor = os.open(VHOST_DEVICE, os.O_RDWR)
+        kvm.check_vhost()
+        self.descriptor = os.open(kvm.VHOST_DEVICE, os.O_RDWR)
         owner.callback(os.close, self.descriptor)
         while True:
             self.guest_id = 1024 + secrets.randbelow(1 << 30)
@@ -65,12 +63,8 @@ class Vhost:
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:
                     raise HostError(
-                        f"cannot take an address from {VHOST_DEVICE}: {error.strerror}"
+                        f"cannot take an address from {kvm.VHOST_DEVICE}: {error.strerror}"
                     ) from error
-
-    @staticmethod
-    def check() -> None:
-        kvm.require_device(VHOST_DEVICE, "vhost_vsock")
 
     async def dial(self, tickets: socket.socket, jail: Jail, timeout: float) -> socket.socket:
         """Any process on the host can reach this address. Only we can also write to `tickets`."""
@@ -78,7 +72,8 @@ class Vhost:
         async def knock(connection: socket.socket) -> None:
             # Not the loop's sock_connect, which would look the address up as a host name.
             connected = asyncio.Event()
-            if (error := connection.connect_ex((self.guest_id, VSOCK_PORT))) == errno.EINPROGRESS:
+            error = connection.connect_ex((self.guest_id, VSOCK_PORT))
+            if error == errno.EINPROGRESS:
                 asyncio.get_running_loop().add_writer(connection, connected.set)
                 try:
                     await connected.wait()

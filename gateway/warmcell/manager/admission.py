@@ -2,7 +2,7 @@
 
 A running VM counts with all that it may come to use: its memory, and on disk a full /workspace and a
 snapshot that does not compress. So a limit holds whatever kernels do, and never stops a suspend.
-Admission is made by suspending whichever kernel has been idle the longest.
+Room is made by suspending whichever kernel has been idle the longest.
 """
 
 import asyncio
@@ -15,8 +15,8 @@ from warmcell._util import aio
 from warmcell._util.units import MIB
 from warmcell.errors import LimitExceeded, Unavailable, WarmcellError
 from warmcell.image.template import Template
-from warmcell.kernel import idle
 from warmcell.kernel.lifecycle import State
+from warmcell.manager import housekeeping
 from warmcell.manager.start_queue import StartQueue
 from warmcell.settings import Settings
 
@@ -30,7 +30,7 @@ _CPU_SAMPLE_TIME = 0.15  # seconds of watching a kernel for work in the backgrou
 
 
 class Reservation(NamedTuple):
-    """Each field but the first is limited by the settings `max_FIELD` and `owner_max_FIELD`."""
+    """What a kernel may use. Each field but the first is limited by `max_FIELD` and `owner_max_FIELD`."""
 
     owner: str
     running: int = 0
@@ -40,6 +40,9 @@ class Reservation(NamedTuple):
     @classmethod
     def of_vm(cls, owner: str, template: Template) -> "Reservation":
         return cls(owner, 1, template.size.memory_mib, template.backend.most_stored_mib(template.size))
+
+
+LIMITS = [f"{scope}max_{name}" for scope in ("", "owner_") for name in ("kernels", *Reservation._fields[1:])]
 
 
 class Admission:
@@ -56,13 +59,14 @@ class Admission:
     def shortage(
         self, reservation: Reservation, managed: "ManagedKernel | None" = None, *, at_best: bool = False
     ) -> str | None:
-        """The setting that `claim` would exceed, in the place of what `member` has now.
+        """The setting that `reservation` would exceed, in the place of what `managed` has now.
 
         With `at_best`, even if every kernel were suspended.
         """
         for prefix in ("owner_max_", "max_") if reservation.owner else ("max_",):
             for field in Reservation._fields[1:]:
-                if (limit := getattr(self._settings, prefix + field)) and getattr(reservation, field):
+                limit = getattr(self._settings, prefix + field)
+                if limit and getattr(reservation, field):
                     held = self._held(managed, with_vms=not at_best, with_files=field == "stored_mib")
                     counted = (
                         other for other in held if prefix == "max_" or other.owner == reservation.owner
@@ -74,7 +78,7 @@ class Admission:
     async def admit(self, managed: "ManagedKernel") -> None:
         reservation = Reservation.of_vm(managed.record.owner, managed.kernel.template)
         if self.reservations.get(managed) != reservation:  # a spare is admitted again for its owner
-            await self._make_room(reservation, managed)
+            await self._reserve(reservation, managed)
             self.reservations[managed] = reservation
 
     def dismiss(self, managed: "ManagedKernel") -> None:
@@ -85,7 +89,8 @@ class Admission:
     async def copying(self, managed: "ManagedKernel") -> AsyncIterator[None]:
         """Holds room for a copy of a kernel, until it is there to be measured."""
         whole = Reservation.of_vm(managed.record.owner, managed.kernel.template)
-        await self._make_room(reservation := Reservation(whole.owner, stored_mib=whole.stored_mib), None)
+        reservation = Reservation(whole.owner, stored_mib=whole.stored_mib)
+        await self._reserve(reservation, None)
         self._copies.append(reservation)
         try:
             yield
@@ -105,8 +110,8 @@ class Admission:
             own = 0 if managed is but or managed in vms else managed.resting_bytes
             yield Reservation(managed.record.owner, stored_mib=(own + managed.checkpoint_bytes) / MIB)
 
-    async def _make_room(self, reservation: Reservation, managed: "ManagedKernel | None") -> None:
-        """When this returns, the claim fits until the caller next awaits."""
+    async def _reserve(self, reservation: Reservation, managed: "ManagedKernel | None") -> None:
+        """Suspend kernels until `reservation` fits, as it then does until the caller next awaits."""
         deadline = time.monotonic() + TIMEOUT
         self.waiting += 1
         try:
@@ -144,15 +149,11 @@ class Admission:
 
     async def _evict_one(self, rivals: list["ManagedKernel"]) -> bool:
         for managed in sorted(
-            rivals, key=lambda rival: (not rival.is_spare, -rival.kernel.process.activity.quiet_for)
+            rivals, key=lambda rival: (rival.kernel.state is not State.SPARE, -rival.kernel.quiet_for)
         ):
             if managed not in self.reservations:
                 return True
-            if (
-                managed not in self._leaving
-                and not managed.kernel.in_use
-                and not managed.kernel.process.waiting_for
-            ):
+            if managed not in self._leaving and not managed.kernel.in_use and not managed.kernel.waiting_for:
                 self._leaving.add(managed)
                 try:
                     if await _evict(managed):
@@ -164,12 +165,10 @@ class Admission:
 
 async def _evict(managed: "ManagedKernel") -> bool:
     kernel = managed.kernel
-    if managed.is_spare:
+    if kernel.state is State.SPARE:
         await kernel.remove()
         return True
     with contextlib.suppress(WarmcellError):
-        if kernel.state is State.RUNNING and not await idle.is_computing(
-            kernel.cpu_seconds, _CPU_SAMPLE_TIME
-        ):
+        if kernel.state is State.RUNNING and not await housekeeping.is_computing(kernel, _CPU_SAMPLE_TIME):
             return not kernel.in_use and await kernel.suspend_if_idle(0)
     return False

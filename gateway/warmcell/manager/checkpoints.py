@@ -20,7 +20,7 @@ _NAME = re.compile(r"\w[\w .-]{0,63}")
 
 
 async def create(managed: ManagedKernel, name: str) -> Checkpoint:
-    """Replaces one of the same name."""
+    """Save a checkpoint, in the place of any that has the name."""
     if not _NAME.fullmatch(name):
         raise InvalidInput(
             "a checkpoint's name is 1 to 64 letters, digits, spaces, dots, dashes or underscores"
@@ -33,7 +33,7 @@ async def create(managed: ManagedKernel, name: str) -> Checkpoint:
             )
         folder.mkdir()
         # Going back twice must not repeat a nonce, but should repeat a simulation.
-        snapshot = await kernel.copy_to(folder, kernel.id, "all but random state")
+        snapshot = await kernel.copy_to(folder, kernel.key, "all but random state")
         await aio.in_thread(layout.sync_files, folder)
         checkpoints[name] = checkpoint = Checkpoint(
             folder.name, time.time(), sparse.stored_bytes(folder), snapshot
@@ -43,11 +43,11 @@ async def create(managed: ManagedKernel, name: str) -> Checkpoint:
 
 
 async def roll_back(managed: ManagedKernel, name: str) -> None:
-    """The checkpoint stays, to be used again. The kernel is left suspended; or if this fails, as it was."""
+    """Go back to a checkpoint, which stays. The kernel is left suspended; or if this fails, as it was."""
     async with _changing(managed) as folder, managed.admission.copying(managed):
         checkpoint = find(managed, name)
         source = managed.kernel.folder / checkpoint.folder
-        await managed.kernel.process.check(checkpoint.snapshot, source)
+        await managed.kernel.check_copy(checkpoint.snapshot, source)
         folder.mkdir()
         await aio.in_thread(layout.copy_disks, source, folder)
         checkpoint.snapshot.path(folder).hardlink_to(checkpoint.snapshot.path(source))
@@ -83,7 +83,7 @@ async def _changing(managed: ManagedKernel) -> AsyncIterator[Path]:
             if record.checkpoints != before:
                 record.checkpoints.clear()
                 record.checkpoints.update(before)
-                await managed.take_back()
+                await managed.undo_failed_save()
             raise
         finally:
             named = {checkpoint.folder for checkpoint in record.checkpoints.values()}

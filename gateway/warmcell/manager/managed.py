@@ -1,21 +1,26 @@
-"""A kernel in a fleet, with its record."""
+"""A kernel on a host, with its record, its clients and its restarts."""
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from warmcell._util import aio, sparse
+from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import SnapshotInfo
-from warmcell.bundle.records import Record
+from warmcell.bundle.records import Policy, Record
 from warmcell.errors import HostError, LimitExceeded, Unavailable, WarmcellError
 from warmcell.image.template import Template
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.kernel.supervisor import Supervisor
 from warmcell.manager.admission import Admission
-from warmcell.manager.metrics import Metrics
+from warmcell.manager.connections import Connections
+from warmcell.manager.housekeeping import Housekeeping
+from warmcell.manager.observer import Observer
 from warmcell.manager.store import Store
 
 log = logging.getLogger(__name__)
@@ -25,33 +30,40 @@ STABLE_AFTER = 10.0
 
 
 class ManagedKernel(Supervisor):
+    """Supervises one Kernel for a host, and keeps its record true."""
+
     def __init__(
-        self, record: Record, template: Template, store: Store, admission: Admission, metrics: Metrics
+        self,
+        record: Record,
+        template: Template,
+        key: DataKey,
+        env: Mapping[str, str],
+        store: Store,
+        admission: Admission,
+        observer: Observer,
     ) -> None:
         self.record = record
         self.admission = admission
         self.latency: dict[str, float] = {}  # of the last step of each kind
-        self.is_spare = False
-        self.restarts = True
+        self.restarts = record.auto_restart
         self.checkpointing = asyncio.Lock()
         self.rewriting: asyncio.Task[None] | None = None  # its manifest, which a failed save may have changed
+        folder = store.folder_of(record.id)
         self.kernel = Kernel(
-            template,
-            idle_suspend=record.policy.idle_suspend,
-            env=store.unseal(record),
-            id=record.id,
-            folder=store.folder_of(record.id),
-            supervisor=self,
+            template, env=env, share_with=record.share_with, key=key, folder=folder, supervisor=self
         )
-        self.kernel.share_with = record.share_with
+        self.connections = Connections(self.kernel)
+        self._housekeeping = Housekeeping(self.kernel)
         self._store = store
-        self._metrics = metrics
+        self._observer = observer
         self._resting_bytes: int | None = None
-        self._slept_since: float | None = None
+        self._slept_since: float | None = None  # while a resume is under way
+        if record.template == template.id:
+            self._note_template()
 
     @property
     def resting_bytes(self) -> int:
-        """Its disks and snapshot. They are measured once while it has no VM."""
+        """The size of its disks and snapshot. While it has no VM, they are measured once."""
         if self._resting_bytes is None or self in self.admission.reservations:
             self._resting_bytes = sparse.stored_bytes(self.kernel.folder, deep=False)
         return self._resting_bytes
@@ -68,20 +80,77 @@ class ManagedKernel(Supervisor):
     def expiry(self) -> float:
         return self.record.policy.expiry(self.record.created, self.record.asleep_since)
 
+    def assign(
+        self,
+        owner: str,
+        policy: Policy,
+        env: Mapping[str, str],
+        share_with: str | None = None,
+        *,
+        auto_restart: bool = True,
+    ) -> None:
+        """Give a new kernel, or a spare, to its owner."""
+        record = self.record
+        record.owner, record.policy, record.created = owner, policy, time.time()
+        record.share_with, record.auto_restart = share_with, auto_restart
+        self.restarts = auto_restart
+        self.kernel.assign(env, share_with)
+        self._store.seal(record, self.kernel.key, dict(env))
+
+    async def release(self) -> str | None:
+        """Leave the kernel on disk, and note who was waiting for it. If it loses its memory, say why."""
+        self.record.interrupted = self.kernel.state is State.RUNNING and self.kernel.in_use
+        self.record.listeners = self.connections.sessions
+        loss = await self.kernel.release()
+        if loss:
+            log.error("kernel %s loses its memory: %s", self.record.id, loss)
+        return loss
+
+    async def save(self, *, with_files: bool = False) -> None:
+        if self.kernel.state is State.RELEASED:
+            self.kernel.require_present()
+        if self.kernel.state is not State.REMOVED:
+            await self._store.save(self.record, with_files=with_files)
+
+    async def try_to_save(self) -> bool:
+        with contextlib.suppress(WarmcellError):
+            await self.save()
+            return True
+        return False
+
+    async def undo_failed_save(self) -> None:
+        """Write the record again, once it has been put back. A save that failed may have landed even so."""
+
+        async def retry() -> None:
+            while self.kernel.state is not State.RELEASED and not await self.try_to_save():
+                await asyncio.sleep(aio.RETRY_DELAY)
+            self.rewriting = None
+
+        if not await self.try_to_save() and not self.rewriting:
+            self.rewriting = aio.spawn(retry())
+
+    # As the kernel's Supervisor
+
     async def admit(self) -> None:
         await self.admission.admit(self)
-        if self.record.asleep_since and not self.record.snapshot and not self.kernel.removed:
-            # With a snapshot, its going says that the kernel woke. Without one, only the record can.
+        if self.record.asleep_since and not self.record.snapshot:
+            # A resume withdraws the snapshot, which shows a later process that the kernel woke.
+            # With no snapshot, only the manifest can show that.
             self.record.asleep_since = None
-            await self._try_to_save()
+            await self.try_to_save()
         self._slept_since, self.record.asleep_since = self.record.asleep_since, None
 
     def dismiss(self) -> None:
         # A resume that has failed leaves the snapshot, and must not start `suspended_ttl` again.
-        still_asleep = self._slept_since if self.kernel.process.snapshot else None
+        still_asleep = self._slept_since if self.kernel.suspended_bytes else None
         self.record.asleep_since = self.record.asleep_since or still_asleep or time.time()
         self._resting_bytes = None
         self.admission.dismiss(self)
+
+    def on_move(self, state: State) -> None:
+        if state is State.RUNNING:
+            self._slept_since = None
+        self._housekeeping.follow(state, self.record.policy.idle_suspend)
 
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self.admission.starts.turn(self.record.owner)
@@ -89,14 +158,14 @@ class ManagedKernel(Supervisor):
     async def keep(self, snapshot: SnapshotInfo) -> None:
         record, is_rollback = self.record, bool(snapshot.staged_in)
         before = record.template, record.memory_lost, record.snapshot, record.asleep_since
-        record.template = self.kernel.template.id
+        self._note_template()
         record.memory_lost = self.kernel.memory_lost and not is_rollback
         record.snapshot, record.asleep_since = snapshot, time.time()
         try:
             await self._store.save(record, with_files=not is_rollback)
         except WarmcellError:
             record.template, record.memory_lost, record.snapshot, record.asleep_since = before
-            await self.take_back()
+            await self.undo_failed_save()
             raise
 
     async def remove(self, folder: Path) -> None:
@@ -104,51 +173,34 @@ class ManagedKernel(Supervisor):
 
     def observe(self, step: str, seconds: float) -> None:
         self.latency[step] = round(seconds, 4)
-        self._metrics.seconds[step].observe(seconds)
-        self._slept_since = None  # it is awake
+        self._observer.on_step(step, seconds)
 
     def charge(self, cpu_seconds: float) -> None:
         self.record.cpu_seconds += cpu_seconds
 
-    async def save(self, *, with_files: bool = False) -> None:
-        if not self.kernel.removed:
-            await self._store.save(self.record, with_files=with_files)
-
-    async def take_back(self) -> None:
-        """Call when a save has failed and the record has been put back. The save may have landed even so."""
-        if not await self._try_to_save() and not self.rewriting:
-            self.rewriting = aio.spawn(self._save_until_it_lands())
-
-    async def _try_to_save(self) -> bool:
-        with contextlib.suppress(WarmcellError):
-            await self.save()
-            return True
-        return False
-
-    async def _save_until_it_lands(self) -> None:
-        while not self.kernel.released and not await self._try_to_save():
-            await asyncio.sleep(aio.RETRY_DELAY)
-        self.rewriting = None
+    # After a crash
 
     async def restart_after_crashes(self) -> None:
+        """Tell the clients of each death, and restart the kernel if its record says to."""
         kernel, crashes = self.kernel, 0
         while True:
-            started, self.restarts = time.monotonic(), True
-            await kernel.changes.until(lambda: kernel.state is State.DEAD or kernel.released)
-            if kernel.removed or kernel.released:
+            started, self.restarts = time.monotonic(), self.record.auto_restart
+            await kernel.changes.until(lambda: kernel.state is State.DEAD or kernel.state.is_final)
+            if kernel.state.is_final:
                 return
             crashes = crashes + 1 if time.monotonic() - started < STABLE_AFTER else 1
-            if crashes <= MAX_CRASHES:
-                kernel.deliver(kernel.process.messages.status("restarting"))
+            if self.restarts and crashes <= MAX_CRASHES:
+                kernel.deliver(kernel.messages.status("restarting"))
                 await self._restart()
-            else:
+                continue
+            if self.restarts:
                 log.warning("kernel %s keeps dying, and is left dead: %s", kernel.id, kernel.cause_of_death)
-                kernel.deliver(kernel.process.messages.status("dead"))
-                await self._stay_dead()
-                crashes = 0
+            kernel.deliver(kernel.messages.dead(kernel.exit_code))
+            await self._stay_dead()
+            crashes = 0
 
     async def _restart(self) -> None:
-        """If the host is what fails, keep trying. If the guest is, it is still dead: that is a crash."""
+        """Restart, and keep trying if the host is what fails. If the guest is, that is another crash."""
         delay = aio.RETRY_DELAY
         while True:
             try:
@@ -165,10 +217,12 @@ class ManagedKernel(Supervisor):
             delay = min(2 * delay, aio.MAX_RETRY_DELAY)
 
     async def _stay_dead(self, timeout: float | None = None) -> bool:
-        """InFlight are told so meanwhile. Says whether someone has restarted or ended the kernel."""
-        kernel = self.kernel
+        """Let callers find the kernel dead, and say whether someone has restarted or ended it meanwhile."""
         self.restarts = False
-        kernel.changes.notify()
-        return await kernel.changes.until(
-            lambda: kernel.state is not State.DEAD or kernel.removed or kernel.released, timeout
-        )
+        self.kernel.changes.notify()
+        return await self.kernel.changes.until(lambda: self.kernel.state is not State.DEAD, timeout)
+
+    def _note_template(self) -> None:
+        template, record = self.kernel.template, self.record
+        record.template, record.backend = template.id, template.backend.name
+        record.size = dataclasses.asdict(template.size)

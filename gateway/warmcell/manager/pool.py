@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 
 from warmcell._util import aio, this_process
 from warmcell.image.template import Template
+from warmcell.kernel.lifecycle import State
 from warmcell.manager.admission import Admission, Reservation
 from warmcell.manager.managed import ManagedKernel
 
@@ -36,19 +37,19 @@ class Pool:
 
     @property
     def warm(self) -> int:
-        return sum(spare in self._warm and not spare.kernel.removed for spare in self._spares)
+        return sum(spare in self._warm for spare in self._ready())
 
     def __len__(self) -> int:
-        return sum(not spare.kernel.removed for spare in self._spares)
+        return len(self._ready())
 
     def claim(self, template: Template) -> ManagedKernel | None:
-        """A spare whose VMM has died, or whose image has been built again, is stopped instead."""
+        """Take a spare, to be assigned at once. One that has died, or is of an old build, is removed."""
         self._claimed_at = time.monotonic()
-        while self._spares and (kernel := self._spares[0].kernel).template.name == template.name:
+        while self._spares and self._spares[0].kernel.template.name == template.name:
             spare = self._spares.popleft()
+            kernel = spare.kernel
             self._admission.changes.notify()
-            if not kernel.removed and not kernel.process.over and kernel.template.id == template.id:
-                spare.is_spare = False
+            if kernel.state is State.SPARE and not kernel.has_died and kernel.template.id == template.id:
                 return spare
             aio.spawn(kernel.remove())
         return None
@@ -58,8 +59,12 @@ class Pool:
         await asyncio.wait([self._filler])
         await asyncio.gather(*(spare.kernel.remove() for spare in self._spares))
 
+    def _ready(self) -> list[ManagedKernel]:
+        """Those that have not been removed to make room."""
+        return [spare for spare in self._spares if spare.kernel.state is State.SPARE]
+
     def _wanted(self) -> bool:
-        """A spare takes only room that nobody else wants."""
+        """Whether to make another. A spare takes only room that nobody else wants."""
         return (
             len(self) < self._size
             and not self._admission.waiting
@@ -67,7 +72,7 @@ class Pool:
         )
 
     def _cold(self) -> ManagedKernel | None:
-        return next((one for one in self._spares if one not in self._warm and not one.kernel.removed), None)
+        return next((spare for spare in self._ready() if spare not in self._warm), None)
 
     def _may_work(self, *, after: float, share: float = 1) -> bool:
         """Whether the last claim is that long ago, and kernels use less than that share of the processors."""
@@ -89,14 +94,14 @@ class Pool:
         template = await self._template()
         self._reservation = Reservation.of_vm("", template)
         if self._wanted():
-            await (spare := self._new(template)).kernel.stand_by()
-            if "on_spare" not in template.artifact.metadata["hooks"]:
+            spare = self._new(template)
+            await spare.kernel.stand_by()
+            if "on_spare" not in template.hooks:
                 self._warm.add(spare)
-            spare.is_spare = True
-            self._spares = deque([*(other for other in self._spares if not other.kernel.removed), spare])
+            self._spares = deque([*self._ready(), spare])
 
     async def _warm_up(self, spare: ManagedKernel) -> None:
-        """It is out of the pool meanwhile, since a new clone would be ready sooner."""
+        """Warm a spare up, out of the pool, since a new clone would be ready sooner."""
         self._spares.remove(spare)
         await spare.kernel.warm_up()
         self._warm.add(spare)

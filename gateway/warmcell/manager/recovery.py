@@ -83,12 +83,12 @@ class Recovery:
             self._tidy(folder, record, is_current=is_current)
         except OSError as error:  # on a full disk, say, where the gateway must start all the same
             log.warning("%s could not be tidied: %s", folder, error)
-        if record.snapshot and not _has_snapshot(folder, record.snapshot):
+        if record.snapshot and not layout.has_snapshot(record.snapshot, folder):
             record.snapshot = record.asleep_since = None
         return record
 
     def _read_record(self, folder: Path, row: bytes | None) -> tuple[Record, bool]:
-        """Also says whether it is surely the latest. A row may be from an older copy of the database."""
+        """A kernel's record, and whether it is surely the latest. A row may be from an old database."""
         try:
             return manifest.read(folder), True
         except FileNotFoundError:  # as in a folder that release e38898d wrote
@@ -134,7 +134,3 @@ class Recovery:
 
 def _is_our_own(name: str) -> bool:
     return bool(layout.SNAPSHOT_NAME.fullmatch(name) or _CHECKPOINT_FOLDER.fullmatch(name))
-
-
-def _has_snapshot(folder: Path, snapshot: layout.SnapshotInfo) -> bool:
-    return snapshot.path(folder).exists() or snapshot.path(folder / snapshot.staged_in).exists()

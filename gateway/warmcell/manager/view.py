@@ -9,26 +9,23 @@ import msgspec
 from warmcell import models
 from warmcell.bundle.records import Checkpoint
 from warmcell.kernel.lifecycle import State
-from warmcell.machine.base import Usage
 from warmcell.manager.managed import ManagedKernel
 from warmcell.protocol import kernelspec
 from warmcell.protocol.message import timestamp
 
 
-def kernel_model(managed: ManagedKernel, connections: int = 0) -> models.KernelModel:
-    kernel, record, process = managed.kernel, managed.record, managed.kernel.process
-    vmm = process.machine.usage() if process.machine else Usage()
-    will_suspend = kernel.state is State.RUNNING and kernel.idle_suspend and not process.activity.working
+def kernel_model(managed: ManagedKernel) -> models.KernelModel:
+    kernel, record, vmm = managed.kernel, managed.record, managed.kernel.vmm_usage()
+    idle_suspend = record.policy.idle_suspend
+    will_suspend = kernel.state is State.RUNNING and idle_suspend and not kernel.is_working
     details = models.Details(
-        state=kernel.state.value,
+        state=kernel.state.public,
         **kernel.template.backend.describe(),
         image=record.image,
         owner=record.owner,
-        suspended_bytes=process.suspended_bytes,
+        suspended_bytes=kernel.suspended_bytes,
         created_at=timestamp(record.created),
-        suspends_at=timestamp(time.time() - process.activity.quiet_for + kernel.idle_suspend)
-        if will_suspend
-        else None,
+        suspends_at=timestamp(time.time() - kernel.quiet_for + idle_suspend) if will_suspend else None,
         expires_at=timestamp(managed.expiry) if managed.expiry < math.inf else None,
         memory_lost=kernel.memory_lost,
         size=dataclasses.asdict(kernel.template.size),
@@ -37,9 +34,10 @@ def kernel_model(managed: ManagedKernel, connections: int = 0) -> models.KernelM
             round(record.cpu_seconds + vmm.cpu_seconds, 2), vmm.memory_bytes, managed.stored_bytes
         ),
         latency=managed.latency,
-        waiting_for=process.waiting_for,
+        waiting_for=kernel.waiting_for,
     )
-    name, last_activity = kernelspec.name_for(record.image), timestamp(process.activity.last_seen)
+    name, last_activity = kernelspec.name_for(record.image), timestamp(kernel.last_seen)
+    connections = len(managed.connections.connected)
     return models.KernelModel(record.id, name, last_activity, kernel.execution_state, connections, details)
 
 

@@ -1,5 +1,6 @@
 """What the host says in the kernel's name: when it is asleep, when it has died, and when it starts."""
 
+import contextlib
 import errno
 import uuid
 from collections.abc import Mapping
@@ -7,10 +8,13 @@ from typing import Any
 
 import msgspec
 
+from warmcell.errors import InvalidInput
 from warmcell.protocol.activity import Activity, Request
-from warmcell.protocol.message import Message
+from warmcell.protocol.message import Message, decode
 from warmcell_guest.shared.extensions import FILE_REPLY
 from warmcell_guest.shared.wire import Lane
+
+_EXIT_CODE = "warmcell_exit_code"
 
 
 class RequestDropped(Exception):
@@ -26,7 +30,7 @@ class _FileRequest(msgspec.Struct):
 
 
 class MessageFactory:
-    """Speaks for one life of a kernel. Front ends tell lives apart by `session`."""
+    """Makes messages for one ipykernel process. Front ends know a restart by its new `session`."""
 
     def __init__(self, kernel_info: Mapping[str, Any]) -> None:
         self.session = str(uuid.uuid4())
@@ -39,6 +43,13 @@ class MessageFactory:
 
     def status(self, state: str, parent: bytes = b"{}") -> Message:
         return self.publish("status", {"execution_state": state}, parent)
+
+    def dead(self, exit_code: int) -> Message:
+        """The status of a kernel that has died, and is not being restarted."""
+        content, metadata = {"execution_state": "dead"}, {_EXIT_CODE: exit_code}
+        return Message.new(
+            Lane.IOPUB, "status", content, session=self.session, route=[b"status"], metadata=metadata
+        )
 
     def error(self, error: Exception, parent: bytes) -> Message:
         return self.publish("error", _describe(error), parent)
@@ -93,6 +104,13 @@ class MessageFactory:
             )
             messages.append(reply)
         return [*messages, self.status("idle", request.header)]
+
+
+def exit_code_in(status: Message) -> int:
+    """The exit code that `MessageFactory.dead` was given, or 1 for any other message."""
+    with contextlib.suppress(InvalidInput, KeyError):
+        return decode(status.metadata, dict[str, int], "its metadata")[_EXIT_CODE]
+    return 1
 
 
 def _describe(error: Exception) -> dict[str, object]:

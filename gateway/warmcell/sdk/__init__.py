@@ -1,7 +1,33 @@
 """A safe, stateful Python for a program to use: on this host, or on a gateway."""
 
-from warmcell.execution import Execution
-from warmcell.sdk.blocking import Sandbox, run
-from warmcell.sdk.sandbox import AsyncSandbox, CommandResult
+from warmcell.execution import Chart, Column, CommandResult, Error, Execution, Result, Series, Table
+from warmcell.models import CheckpointModel, Details, KernelModel, ProcessModel, Usage
+from warmcell.sdk.blocking import Files, Process, Sandbox, run
+from warmcell.sdk.files import AsyncFiles
+from warmcell.sdk.process import AsyncProcess
+from warmcell.sdk.sandbox import AsyncSandbox
+from warmcell.workspace import Entry
 
-__all__ = ["AsyncSandbox", "CommandResult", "Execution", "Sandbox", "run"]
+__all__ = [
+    "AsyncFiles",
+    "AsyncProcess",
+    "AsyncSandbox",
+    "Chart",
+    "CheckpointModel",
+    "Column",
+    "CommandResult",
+    "Details",
+    "Entry",
+    "Error",
+    "Execution",
+    "Files",
+    "KernelModel",
+    "Process",
+    "ProcessModel",
+    "Result",
+    "Sandbox",
+    "Series",
+    "Table",
+    "Usage",
+    "run",
+]

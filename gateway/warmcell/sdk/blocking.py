@@ -7,6 +7,7 @@ from warmcell._util import portal
 from warmcell.execution import Execution
 from warmcell.sdk.decorators import Facade, blocking
 from warmcell.sdk.files import AsyncFiles
+from warmcell.sdk.process import AsyncProcess
 from warmcell.sdk.sandbox import AsyncSandbox
 
 
@@ -21,6 +22,27 @@ class Files(Facade[AsyncFiles]):
     remove = blocking(AsyncFiles.remove)
     upload = blocking(AsyncFiles.upload)
     download = blocking(AsyncFiles.download)
+
+
+class Process(Facade[AsyncProcess]):
+    """A process in a sandbox. It lives through suspends, and ends with a restart or a rollback."""
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self._inner = inner
+        self.id, self.pid, self.command = inner.id, inner.pid, inner.command
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    info = blocking(AsyncProcess.info)
+    poll = blocking(AsyncProcess.poll)
+    output = blocking(AsyncProcess.output)
+    follow = blocking(AsyncProcess.follow)
+    write = blocking(AsyncProcess.write)
+    wait = blocking(AsyncProcess.wait)
+    kill = blocking(AsyncProcess.kill)
+    resize = blocking(AsyncProcess.resize)
+    remove = blocking(AsyncProcess.remove)
 
 
 class Sandbox(Facade[AsyncSandbox]):
@@ -63,6 +85,16 @@ class Sandbox(Facade[AsyncSandbox]):
     def fork(self, *, keep_random_state: bool = False) -> Self:
         """A new sandbox with a copy of this one's memory and files."""
         return self._around(portal.wait(self._inner.fork(keep_random_state=keep_random_state)))
+
+    def start(
+        self, command: str, *, cwd: str | None = None, env: Mapping[str, str] | None = None, pty: bool = False
+    ) -> Process:
+        """Start a command with bash, and leave it running. See `AsyncSandbox.start`."""
+        return Process(portal.wait(self._inner.start(command, cwd=cwd, env=env, pty=pty)))
+
+    def processes(self) -> list[Process]:
+        """What `start` has started, for any client: those that run, and the latest that have ended."""
+        return [Process(inner) for inner in portal.wait(self._inner.processes())]
 
     info = blocking(AsyncSandbox.info)
     run = blocking(AsyncSandbox.run)

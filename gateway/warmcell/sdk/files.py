@@ -12,7 +12,7 @@ from warmcell import workspace
 from warmcell._util import portal
 from warmcell.errors import HostError, InvalidInput, LimitExceeded
 from warmcell.sdk.decorators import on_background
-from warmcell.sdk.handle import Handle
+from warmcell.service import KernelHandle
 from warmcell.workspace import Entry, Sink
 
 MAX_DOWNLOADED_FILES = 100_000
@@ -22,7 +22,7 @@ Entries = list[Entry]
 
 
 class AsyncFiles:
-    def __init__(self, handle: Callable[[], Awaitable[Handle]]) -> None:
+    def __init__(self, handle: Callable[[], Awaitable[KernelHandle]]) -> None:
         self._handle = handle
 
     @on_background
@@ -69,7 +69,8 @@ class AsyncFiles:
     @on_background
     async def list(self, path: str = "") -> Entries:
         """A folder's entries, by name."""
-        if (entries := await (await self._handle()).fetch(path, None)) is None:
+        entries = await (await self._handle()).fetch(path, None)
+        if entries is None:
             raise InvalidInput(f"{path!r} is a file; use `read`")
         return entries
 
@@ -110,7 +111,7 @@ class AsyncFiles:
         return local
 
 
-async def _fetch(handle: Handle, path: str, local: Path) -> Entries:
+async def _fetch(handle: KernelHandle, path: str, local: Path) -> Entries:
     """Write a file; or make a folder, and return its entries."""
     home = next(folder for folder in local.absolute().parents if folder.is_dir())
     partial = (local if local.is_dir() else home) / f".warmcell-{secrets.token_hex(6)}"

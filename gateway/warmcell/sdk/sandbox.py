@@ -7,7 +7,6 @@ import copy
 import logging
 import os
 import secrets
-import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -16,16 +15,30 @@ import msgspec
 
 from warmcell._util import aio, portal, this_process
 from warmcell.errors import HostError, InvalidInput, KernelDead, NotFound, WarmcellError
-from warmcell.execution import Error, Event, Execution, Result, Status
-from warmcell.models import Cell, CheckpointModel, KernelModel, NewFork, NewKernel, PolicyOptions
+from warmcell.execution import CommandResult, Error, Event, Execution, Listener, Result
+from warmcell.models import (
+    Cell,
+    CheckpointModel,
+    Command,
+    KernelModel,
+    NewFork,
+    NewKernel,
+    NewProcess,
+    PolicyOptions,
+)
+from warmcell.protocol import kernelspec
+from warmcell.sdk.arguments import checked
 from warmcell.sdk.decorators import on_background
 from warmcell.sdk.files import AsyncFiles
-from warmcell.sdk.handle import Handle
+from warmcell.sdk.process import AsyncProcess
+from warmcell.service import KernelHandle, sdk_cells, service_for
 from warmcell.settings import Settings
-from warmcell_guest.shared import arrow, extensions
+from warmcell_guest.shared import arrow
 
 if TYPE_CHECKING:
     import pandas
+
+__all__ = ["AsyncSandbox", "CommandResult"]
 
 T = TypeVar("T")
 
@@ -37,19 +50,9 @@ log = logging.getLogger(__name__)
 
 
 @this_process.cache
-def _unclosed() -> set[Handle]:
+def _unclosed() -> set[KernelHandle]:
     """The kernels that this process has made on gateways, and still holds."""
     return set()
-
-
-class CommandResult(msgspec.Struct):
-    exit_code: int | None  # None if the command did not end by itself; then `error` says why
-    stdout: str
-    stderr: str
-    status: Status
-    error: Error | None
-    files: list[str]
-    truncated: bool
 
 
 class AsyncSandbox:
@@ -72,13 +75,13 @@ class AsyncSandbox:
         self._settings = Settings.load({"url": url, "token": token, **settings}, "the Sandbox's arguments")
         given = {name: getattr(self._settings, name) for name, value in settings.items() if value is not None}
         policy = {name: given.pop(name, None) for name in PolicyOptions.__struct_fields__}
-        if self._settings.url and (local := ", ".join(sorted(set(given) - {"image"}))):
-            raise InvalidInput(f"{local} cannot be set on a gateway; its operator chooses that")
-        self._image = given.get("image") or (
-            None if self._settings.image == "default" else self._settings.image
-        )
-        self._wanted = _checked(NewKernel, env=dict(env or {}), **policy)
-        self._handle: Handle | None = None
+        local_only = ", ".join(sorted(set(given) - {"image"}))
+        if self._settings.url and local_only:
+            raise InvalidInput(f"{local_only} cannot be set on a gateway; its operator chooses that")
+        names_image = self._settings.url and ("image" in given or self._settings.image != "default")
+        name = kernelspec.name_for(self._settings.image) if names_image else None
+        self._wanted = checked(NewKernel, name=name, env=dict(env or {}), **policy)
+        self._handle: KernelHandle | None = None
         self._starting = asyncio.Lock()
         self._is_ours = True
         self._closed = False
@@ -89,14 +92,7 @@ class AsyncSandbox:
     async def connect(cls, kernel_id: str, *, url: str | None = None, token: str | None = None) -> Self:
         """A kernel that exists. Leaving a `with` block lets go of it, and only `close` stops it."""
         box = cls(url=url, token=token)
-        if box._settings.url:
-            from warmcell.sdk import remote
-
-            box._handle = await remote.connect(box._settings.url, box._settings.token, kernel_id)
-        else:
-            from warmcell.sdk import embedded
-
-            box._handle = embedded.connect(kernel_id)
+        box._handle = await service_for(box._settings).get(kernel_id)
         box._is_ours = False
         return box
 
@@ -145,8 +141,9 @@ class AsyncSandbox:
         A timeout, or cancelling this call, interrupts the cell and keeps the variables; one that will not
         stop costs a restart. Callbacks run in the caller's thread as output comes, and hold up the cell.
         """
-        cell = _checked(Cell, code=code, timeout=timeout)
-        return await self._execute(cell, stdout=on_stdout, stderr=on_stderr, result=on_result, error=on_error)
+        cell = checked(Cell, code=code, timeout=timeout)
+        listener = _listener(stdout=on_stdout, stderr=on_stderr, result=on_result, error=on_error)
+        return await (await self._started()).execute(cell, listener)
 
     @on_background
     async def shell(
@@ -154,15 +151,30 @@ class AsyncSandbox:
         command: str,
         timeout: float | None = None,
         *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> CommandResult:
-        """Run a command with bash, in /workspace. It queues with cells."""
-        ran = await self._execute(_service("shell", timeout, command), stdout=on_stdout, stderr=on_stderr)
-        codes = [result.data.get(extensions.EXIT_CODE) for result in ran.results]
-        code = next((code for code in codes if isinstance(code, int)), None)
-        status = "error" if code and ran.status == "ok" else ran.status
-        return CommandResult(code, ran.stdout, ran.stderr, status, ran.error, ran.files, ran.truncated)
+        """Run a command with bash to its end, beside any cell. `cwd` and `env` are as for `start`."""
+        wanted = checked(Command, command=command, timeout=timeout, cwd=cwd, env=dict(env or {}))
+        return await (await self._started()).shell(wanted, _listener(stdout=on_stdout, stderr=on_stderr))
+
+    @on_background
+    async def start(
+        self, command: str, *, cwd: str | None = None, env: Mapping[str, str] | None = None, pty: bool = False
+    ) -> AsyncProcess:
+        """Start a command with bash, and leave it running.
+
+        `cwd` is from /workspace, and `env` adds to the kernel's. With `pty` it has a terminal.
+        """
+        wanted = checked(NewProcess, command=command, cwd=cwd, env=dict(env or {}), pty=pty)
+        return AsyncProcess(self._started, await (await self._started()).start_process(wanted))
+
+    @on_background
+    async def processes(self) -> list[AsyncProcess]:
+        """What `start` has started, for any client: those that run, and the latest that have ended."""
+        return [AsyncProcess(self._started, model) for model in await (await self._started()).processes()]
 
     @on_background
     async def put_dataframe(self, name: str, frame: "pandas.DataFrame") -> None:
@@ -211,20 +223,20 @@ class AsyncSandbox:
     @on_background
     async def suspend(self) -> None:
         """Go to disk now. The next call resumes it."""
-        await (await self._started()).act("suspend")
+        await (await self._started()).suspend()
 
     @on_background
     async def resume(self) -> None:
-        await (await self._started()).act("resume")
+        await (await self._started()).resume()
 
     @on_background
     async def interrupt(self) -> None:
-        await (await self._started()).act("interrupt")
+        await (await self._started()).interrupt()
 
     @on_background
     async def restart(self) -> None:
         """Clear the variables, and keep the files."""
-        await (await self._started()).act("restart")
+        await (await self._started()).restart()
 
     @on_background
     async def close(self) -> None:
@@ -232,7 +244,7 @@ class AsyncSandbox:
         async with self._starting:
             if self._handle and not self._closed and not self._is_inherited:
                 with contextlib.suppress(NotFound):
-                    await self._handle.stop()
+                    await self._handle.remove()
             await self.detach()
 
     @on_background
@@ -241,25 +253,25 @@ class AsyncSandbox:
         self._closed = True
         if self._handle and not self._is_inherited:
             _unclosed().discard(self._handle)
-            await self._handle.let_go()
+            await self._handle.close()
 
     @property
     def _is_inherited(self) -> bool:
         """Whether we are a child of `os.fork`, and the kernel is our parent's to use and to close."""
         return self._handle is not None and self._pid != os.getpid()
 
-    async def _started(self) -> Handle:
+    async def _started(self) -> KernelHandle:
         if self._is_inherited:
             raise InvalidInput("this sandbox belongs to the parent of this process; make a new one here")
         async with self._starting:
             if self._closed:
                 raise KernelDead("the sandbox has been closed")
             if not self._handle:
-                await self._adopt(_create(self._settings, self._image, self._wanted))
+                await self._adopt(service_for(self._settings).create(self._wanted))
         assert self._handle is not None
         return self._handle
 
-    async def _adopt(self, arriving: Coroutine[Any, Any, Handle]) -> None:
+    async def _adopt(self, arriving: Coroutine[Any, Any, KernelHandle]) -> None:
         """If we are cancelled meanwhile, the kernel comes all the same, and has to be stopped."""
 
         async def arrive() -> None:
@@ -273,17 +285,10 @@ class AsyncSandbox:
             aio.spawn(self.close())
             raise
 
-    async def _execute(self, cell: Cell, **callbacks: Callable[[Any], object] | None) -> Execution:
-        async def listener(event: Event) -> None:
-            if callback := callbacks.get(event["type"]):
-                shape = {"result": Result, "error": Error}.get(event["type"])
-                value = msgspec.convert(event, shape) if shape else event["text"]
-                await portal.in_caller(lambda: callback(value))
-
-        return await (await self._started()).execute(cell, listener if any(callbacks.values()) else None)
-
     async def _serve(self, name: str, *arguments: str) -> None:
-        if error := (await self._execute(_service(name, None, *arguments))).error:
+        cell = checked(Cell, **msgspec.structs.asdict(sdk_cells.call(name, *arguments)))
+        error = (await (await self._started()).execute(cell)).error
+        if error:
             raise InvalidInput(f"in the kernel, {error.name}: {error.value}")
 
     @contextlib.asynccontextmanager
@@ -296,29 +301,17 @@ class AsyncSandbox:
                 await self.files.remove(name)
 
 
-async def _create(settings: Settings, image: str | None, wanted: NewKernel) -> Handle:
-    if settings.url:
-        from warmcell.sdk import remote
+def _listener(**callbacks: Callable[[Any], object] | None) -> Listener | None:
+    """Gives each event to the callback that is named for its type."""
 
-        return await remote.create(settings.url, settings.token, image, wanted)
-    if sys.platform != "linux":
-        raise HostError("VMs need Linux; from here, give the `url` and `token` of a gateway")
-    from warmcell.sdk import embedded
+    async def listener(event: Event) -> None:
+        callback = callbacks.get(event["type"])
+        if callback:
+            shape = {"result": Result, "error": Error}.get(event["type"])
+            value = msgspec.convert(event, shape) if shape else event["text"]
+            await portal.in_caller(lambda: callback(value))
 
-    return await embedded.create(settings, wanted)
-
-
-def _service(name: str, timeout: float | None, *arguments: str) -> Cell:
-    code = f"__import__('warmcell_guest.services').services.{name}(*{tuple(map(str, arguments))!r})"
-    return _checked(Cell, code=code, timeout=timeout, store_history=False)
-
-
-def _checked(shape: type[T], **fields: object) -> T:
-    """As a gateway would check it, so that a mistake is the same error either way."""
-    try:
-        return msgspec.json.decode(msgspec.json.encode(fields), type=shape)
-    except (msgspec.ValidationError, TypeError, UnicodeEncodeError) as error:
-        raise InvalidInput(f"an argument is wrong: {error}") from None
+    return listener if any(callbacks.values()) else None
 
 
 async def _converted(convert: Callable[[Any], T], value: object) -> T:

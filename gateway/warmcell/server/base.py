@@ -14,13 +14,13 @@ from tornado.iostream import IOStream
 
 from warmcell import errors, models
 from warmcell._util.units import MIB
-from warmcell.manager.managed import ManagedKernel
 from warmcell.protocol.message import decode
 from warmcell.server import origins, sockets
 from warmcell.server.gateway import Gateway
 from warmcell.server.inflight import Transit
 from warmcell.server.operations import Access, Operation, operations_of
 from warmcell.server.tokens import Token
+from warmcell.service import KernelHandle, KernelService
 
 T = TypeVar("T")
 
@@ -30,31 +30,31 @@ MAX_BODY = 16 * MIB
 RETRY_AFTER = 2
 
 _UNLIMITED = 1 << 62
+_AUDITED_PARTS = ("path", "name", "process")
 _HUNG_UP = 499, "Client Closed Request"  # as nginx logs it
 
 
 @web.stream_request_body  # so that a request is refused before its body is read
 class Handler(web.RequestHandler):
-    """`member` is the kernel that the path names, which the caller has been found to reach."""
+    """The base of every route. Its method runs only once the caller has been found to reach `kernel`."""
 
     caller: Token
-    managed: ManagedKernel
+    service: KernelService  # the caller's
+    kernel: KernelHandle  # the one that the path names
     transit: Transit
     operation: Operation | None = None
     body_timeout: float | None = 60.0
+    max_body = 0  # until the caller is known
 
     def initialize(self, gateway: Gateway) -> None:
         self.gateway = gateway
         self.details: dict[str, object] = {}  # for the audit log
+        self.kernel_id: str | None = None  # for the audit log, where the path names none
         self._body = bytearray()
         self._received = 0
         self._work: asyncio.Task[Any] | None = None
         self._origin: str | None = None
         self._admitted = False
-
-    @property
-    def max_body(self) -> int:
-        return MAX_BODY if hasattr(self, "caller") else 0
 
     @property
     def has_whole_body(self) -> bool:
@@ -70,32 +70,38 @@ class Handler(web.RequestHandler):
         self.set_header("Content-Security-Policy", "default-src 'none'; sandbox")
         self.set_header("Cache-Control", "no-store")
         self.set_header("Referrer-Policy", "no-referrer")
-        if origin := getattr(self, "_origin", None):
+        origin = getattr(self, "_origin", None)  # Tornado calls this before `initialize`
+        if origin:
             self.set_header("Access-Control-Allow-Origin", origin)
             self.set_header("Access-Control-Expose-Headers", "Location, Retry-After")
 
     def compute_etag(self) -> None:
         return None
 
-    def prepare(self) -> Awaitable[None] | None:
+    async def prepare(self) -> None:
         origins.check_host(self.request, self.gateway.settings)
         self._origin = origins.foreign_origin(self.request, self.gateway.settings)
         self.set_default_headers()
         if self.request.method == "OPTIONS" and self._origin:
-            return self._answer_preflight()
-        if not (served := operations_of(type(self))):
-            raise errors.NotFound("there is no such route")
+            self._answer_preflight()
+            return
+        served = operations_of(type(self))
+        if not served:
+            raise web.HTTPError(404)
         if self.request.method not in served:
             raise web.HTTPError(405)
         self.operation = served[self.request.method]
         if self.operation.access > Access.ANYONE:
-            self._authorise(self.operation.access)
+            await self._authorise(self.operation.access)
+            self.max_body = await self.body_limit()
         self._limit_body()
-        return self.begin()
+        await self.begin()
 
-    def begin(self) -> Awaitable[None] | None:
+    async def body_limit(self) -> int:
+        return MAX_BODY
+
+    async def begin(self) -> None:
         """Called once the caller is known, before the body is read."""
-        return None
 
     def data_received(self, chunk: bytes) -> Awaitable[None] | None:
         self._received += len(chunk)
@@ -127,6 +133,13 @@ class Handler(web.RequestHandler):
     def body(self, shape: type[T]) -> T:
         return decode(bytes(self._body).strip() or b"{}", shape, "the request's body")
 
+    def query(self, shape: type[T]) -> T:
+        given = {name: self.get_query_argument(name) for name in self.request.query_arguments}
+        try:
+            return msgspec.convert(given, shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise errors.InvalidInput(f"the request's query is wrong: {error}") from None
+
     def reply(self, value: object = None) -> None:
         assert self.operation is not None
         self._send(self.operation.status, value)
@@ -137,9 +150,7 @@ class Handler(web.RequestHandler):
             self._stream.close()
 
     def audit(self, action: str, **fields: object) -> None:
-        kernel = (
-            self.managed.record.id if hasattr(self, "member") else self.path_kwargs.get("id", "")[:64] or None
-        )
+        kernel = self.kernel_id or self.path_kwargs.get("id", "")[:64] or None
         who = {"owner": self.caller.owner, "token": self.caller.id, "address": self.request.remote_ip}
         self.gateway.audit.record(action, kernel, **who, **fields)
 
@@ -164,7 +175,7 @@ class Handler(web.RequestHandler):
             self.transit.release()
             if self.operation and self.operation.action:
                 about = {
-                    name: value[:200] for name, value in self.path_kwargs.items() if name in ("path", "name")
+                    name: value[:200] for name, value in self.path_kwargs.items() if name in _AUDITED_PARTS
                 }
                 self.audit(
                     self.operation.action,
@@ -175,13 +186,16 @@ class Handler(web.RequestHandler):
 
     def write_error(self, status_code: int, **kwargs: Any) -> None:
         error = kwargs["exc_info"][1] if "exc_info" in kwargs else None
-        message = http.HTTPStatus(status_code).description
         if isinstance(error, OSError) and errors.is_shortage(error):
             error = errors.Unavailable(f"the host is short of something ({error.strerror}); try again")
         if isinstance(error, errors.WarmcellError):
-            status_code, message = error.status, str(error)
+            status_code, problem = error.status, models.Problem.of(error)
+        else:
+            status = http.HTTPStatus(status_code)
+            message = models.NO_SUCH_ROUTE if status is http.HTTPStatus.NOT_FOUND else status.description
+            problem = models.Problem(status.phrase, message)
         if status_code in (401, 403, 413, 429, 503):
-            self.gateway.manager.metrics.refusals.labels(getattr(error, "limit", str(status_code))).inc()
+            self.gateway.metrics.refusals.labels(getattr(error, "limit", str(status_code))).inc()
         headers = {
             401: ("WWW-Authenticate", "Bearer"),
             405: ("Allow", ", ".join(operations_of(type(self)))),
@@ -193,7 +207,7 @@ class Handler(web.RequestHandler):
                 sockets.linger(self._stream)
         if status_code in headers:
             self.set_header(*headers[status_code])
-        self._send(status_code, models.Problem(http.HTTPStatus(status_code).phrase, message))
+        self._send(status_code, problem)
 
     def log_exception(
         self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
@@ -219,22 +233,24 @@ class Handler(web.RequestHandler):
             unsent.add(len(body))
             stream.write(b"").add_done_callback(lambda _: unsent.release())
 
-    def _authorise(self, needed: Access) -> None:
+    async def _authorise(self, needed: Access) -> None:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
         offers = [credentials.strip()] if scheme.lower() in ("token", "bearer") else []
         # A browser's WebSocket has no headers.
         offers += [
             offer.decode(errors="replace") for offer in self.request.query_arguments.get("token", [])[:1]
         ]
-        if not (caller := next(filter(None, map(self.gateway.tokens.identify, offers)), None)):
+        caller = next(filter(None, map(self.gateway.tokens.identify, offers)), None)
+        if not caller:
             raise errors.Unauthorized(
                 "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
             )
         self.caller, self.transit = caller, self.gateway.in_flight.transit(caller)
         self.gateway.in_flight.enter(self, caller, self.cut_off)
         self._admitted = True
+        self.service = self.gateway.service_for(caller)
         if "id" in self.path_kwargs:
-            self.managed = self.gateway.kernel(caller, self.path_kwargs["id"])
+            self.kernel = await self.service.get(self.path_kwargs["id"])
         if needed > (Access.KERNEL if caller.kernel else Access.ADMIN if caller.admin else Access.OWNER):
             raise errors.Forbidden(f"this needs an {needed.name.lower()}'s token")
 
@@ -251,13 +267,13 @@ class Handler(web.RequestHandler):
         if size > self.max_body:
             raise errors.TooLarge(f"this request's body may hold {self.max_body // MIB} MiB", "body")
 
-    def _answer_preflight(self) -> asyncio.Future[None]:
+    def _answer_preflight(self) -> None:
         self.set_header("Access-Control-Allow-Methods", ", ".join(operations_of(type(self))))
         self.set_header(
             "Access-Control-Allow-Headers", "Authorization, Content-Type, Accept, Cache-Control, Pragma"
         )
         self.set_status(204)
-        return self.finish()
+        self.finish()
 
 
 def log_request(handler: web.RequestHandler) -> None:

@@ -1,48 +1,38 @@
-"""/api/kernels/{id}/execute"""
+"""Routes that run a cell or a command to its end. A caller that hangs up cancels it."""
 
-import asyncio
-import contextlib
-import functools
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
-from tornado.iostream import StreamClosedError
 
-from warmcell import models
-from warmcell.errors import WarmcellError
-from warmcell.execution import Event, Execution
-from warmcell.kernel.execute import execute
-from warmcell.models import NDJSON
-from warmcell.server.base import Handler
+from warmcell.execution import CommandResult, Event, Execution, Listener
+from warmcell.models import NDJSON, Cell, Command
 from warmcell.server.operations import Access, operation
+from warmcell.server.streaming import Sending
+
+T = TypeVar("T")
 
 
-class Execute(Handler):
-    """A caller that hangs up cancels its cell."""
+class _Running(Sending):
+    async def answer(
+        self, run: Callable[[T, Listener | None], Awaitable[msgspec.Struct]], request: T, last_event: str
+    ) -> None:
+        async def with_events(listener: Listener) -> Event:
+            return {"type": last_event, **msgspec.structs.asdict(await run(request, listener))}
 
-    _streaming = False
-
-    @operation("Run a cell", Access.KERNEL, Execution, NDJSON, action="execute", takes=models.Cell)
-    async def post(self, id: str) -> None:
-        await self.unless_hung_up(self._run(self.body(models.Cell)))
-
-    async def _run(self, cell: models.Cell) -> None:
-        run = functools.partial(execute, self.managed.kernel, **msgspec.structs.asdict(cell))
-        if NDJSON not in self.request.headers.get("Accept", ""):
-            self.reply(await run())
-            return
-        self.set_header("Content-Type", NDJSON)
-        self.set_header("X-Accel-Buffering", "no")  # or nginx would hold the events back
-        try:
-            execution = await run(listener=self._emit)
-        except WarmcellError as error:
-            if not self._streaming:
-                raise
-            await self._emit({"type": "problem", "status": error.status, "message": str(error)})
+        if self.wants_events:
+            await self.send_events(with_events)
         else:
-            await self._emit({"type": "execution", **msgspec.structs.asdict(execution)})
+            self.reply(await run(request, None))
 
-    async def _emit(self, event: Event) -> None:
-        self._streaming = True
-        self.write(msgspec.json.encode(event) + b"\n")
-        with contextlib.suppress(StreamClosedError):
-            await asyncio.shield(self.flush())  # Tornado's futures must not be cancelled
+
+class Execute(_Running):
+    @operation("Run a cell", Access.KERNEL, Execution, NDJSON, action="execute", takes=Cell)
+    async def post(self, id: str) -> None:
+        await self.unless_hung_up(self.answer(self.kernel.execute, self.body(Cell), "execution"))
+
+
+class Commands(_Running):
+    @operation("Run a shell command", Access.KERNEL, CommandResult, NDJSON, action="command", takes=Command)
+    async def post(self, id: str) -> None:
+        await self.unless_hung_up(self.answer(self.kernel.shell, self.body(Command), "command"))

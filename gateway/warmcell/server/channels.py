@@ -3,19 +3,19 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Sequence
 
 from tornado import websocket
 from tornado.iostream import StreamClosedError
 
 from warmcell._util import aio
 from warmcell.errors import InvalidInput
-from warmcell.kernel import dispatch
-from warmcell.kernel.subscribers import Subscriber
 from warmcell.protocol import framing
 from warmcell.protocol.message import Message
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 from warmcell.server.sockets import Fragmenting
+from warmcell.service import Channels
 
 PING_INTERVAL, PING_TIMEOUT = 30.0, 90.0  # as in Jupyter Server
 
@@ -26,8 +26,9 @@ _MAX_CONTROL_FRAME = 125
 _MAX_CLOSE_REASON = _MAX_CONTROL_FRAME - 2
 
 
-class Channels(Handler, websocket.WebSocketHandler):
-    _subscriber: Subscriber | None = None
+class Socket(Handler, websocket.WebSocketHandler):
+    _channels: Channels | None = None
+    _tasks: Sequence[asyncio.Task[None]] = ()
     _heard_at = 0.0
     _is_forwarding = False  # a message, and so reading nothing, pongs included
 
@@ -35,12 +36,12 @@ class Channels(Handler, websocket.WebSocketHandler):
     async def get(self, id: str) -> None:
         if self.request.headers.get("Upgrade", "").lower() != "websocket":
             raise InvalidInput("this route is a WebSocket")
-        self._connections = self.gateway.connections(self.managed)
-        self._connections.check_room()
-        self._session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
+        session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
+        self._channels = await self.kernel.connect(session)
         try:
             await super().get(id=id)  # returns when the connection has ended
         finally:
+            self.on_close()
             self.depart()
             self.transit.release()
 
@@ -68,10 +69,10 @@ class Channels(Handler, websocket.WebSocketHandler):
     def open(self, *_: str, **__: str) -> None:
         self.set_nodelay(True)
         self.audit("connect")
-        self._subscriber = self._connections.join(self._session, self._replaced)
         self._heard_at = time.monotonic()
-        chores = (self._send_all(self._subscriber), self._follow(self._subscriber), self._keep_alive())
-        self._tasks = [aio.spawn(chore) for chore in chores]
+        if self._channels:
+            chores = (self._send_all(self._channels), self._follow(self._channels), self._keep_alive())
+            self._tasks = [aio.spawn(chore) for chore in chores]
 
     async def on_message(self, frame: str | bytes) -> None:
         """Tornado reads no more until this returns, so a guest that is behind slows the client."""
@@ -95,31 +96,28 @@ class Channels(Handler, websocket.WebSocketHandler):
             return
         if not self.gateway.tokens.holds(self.caller):
             self.cut_off()
-        if self._subscriber:
+        if self._channels:
             if message.type in _AUDITED:
                 self.audit(message.type.removesuffix("_request"))
-            await dispatch.send(self.managed.kernel, self._subscriber, message)
+            await self._channels.send(message)
             await asyncio.sleep(0)  # one client's backlog must not keep the loop from the others
 
     def on_close(self) -> None:
-        if subscriber := self._subscriber:
-            self._subscriber = None
-            for task in self._tasks:
-                task.cancel()
-            self._connections.leave(subscriber)
-
-    def _replaced(self) -> None:
-        self._hang_up(_GOING_AWAY, "this session has connected again")
+        for task in self._tasks:
+            task.cancel()
+        if self._channels:
+            aio.spawn(self._channels.close())
+            self._channels = None
 
     def _hang_up(self, code: int, reason: str) -> None:
         self.on_close()
         self.close(code, reason.encode()[:_MAX_CLOSE_REASON].decode(errors="ignore"))
 
-    async def _follow(self, subscriber: Subscriber) -> None:
+    async def _follow(self, channels: Channels) -> None:
         """Hang up on a client that the kernel is done with, even if it is not reading."""
-        await subscriber.wait_closed()
+        reason = await channels.wait_closed()
         await asyncio.wait([self._tasks[0]], timeout=1)
-        self._hang_up(_GOING_AWAY, subscriber.closed or "")
+        self._hang_up(_GOING_AWAY, reason)
 
     async def _keep_alive(self) -> None:
         """Pings keep a proxy from cutting a quiet connection, and show up a peer that has gone."""
@@ -130,25 +128,17 @@ class Channels(Handler, websocket.WebSocketHandler):
         self._hang_up(_GOING_AWAY, f"this client answered no ping for {PING_TIMEOUT:g} s")
         self.depart()
 
-    async def _send_all(self, subscriber: Subscriber) -> None:
-        """A message leaves the inbox once it has been written whole, or else stays for a reconnect."""
+    async def _send_all(self, channels: Channels) -> None:
+        """A message is taken once it has been written whole, or else stays for a reconnect."""
         with contextlib.suppress(StreamClosedError):
-            while message := await subscriber.peek():
-                if subscriber.missed:
-                    await self._write(subscriber, self._gap_notice(subscriber, message))
-                    subscriber.missed = 0
-                await self._write(subscriber, message)
-                if await subscriber.peek():  # unless it has been dropped meanwhile
-                    subscriber.take()
+            while message := await channels.peek():
+                await self._write(channels, message)
+                channels.take()
 
-    def _gap_notice(self, subscriber: Subscriber, next_message: Message) -> Message:
-        text = f"[{subscriber.missed} earlier messages were dropped: only so much is kept for a reconnect]"
-        return self.managed.kernel.process.messages.notice(text, next_message.parent)
-
-    async def _write(self, subscriber: Subscriber, message: Message) -> None:
+    async def _write(self, channels: Channels, message: Message) -> None:
         socket = self.ws_connection
         if not isinstance(socket, Fragmenting):
             raise StreamClosedError
         is_v1 = bool(socket.selected_subprotocol)
         pieces, binary = (framing.v1_pieces(message), True) if is_v1 else framing.legacy_pieces(message)
-        await socket.send(pieces, binary=binary, on_progress=subscriber.note_progress)
+        await socket.send(pieces, binary=binary, on_progress=channels.note_progress)

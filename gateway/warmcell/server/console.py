@@ -54,9 +54,9 @@ class Static(_Console):
     @operation("A script or a style sheet of the console's", Access.ANYONE, "text/javascript", "text/css")
     def get(self, filename: str) -> None:
         files = {path.name: path for path in _frontend().iterdir() if path.suffix in (".js", ".css")}
-        if toolbox := toolchain.find(self.gateway.settings.home):
+        if tools := toolchain.find(self.gateway.settings.home):
             files |= {
-                name: toolbox / "usr/share/javascript/codemirror" / path for name, path in _EDITOR.items()
+                name: tools / "usr/share/javascript/codemirror" / path for name, path in _EDITOR.items()
             }
         if filename not in files:
             raise NotFound(f"the console has no file {filename[:100]!r}")

@@ -3,71 +3,92 @@
 import asyncio
 
 from warmcell import models
-from warmcell.manager import checkpoints, view
-from warmcell.manager.managed import ManagedKernel
 from warmcell.models import KernelModel
 from warmcell.protocol.message import timestamp
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
+from warmcell.service import KernelHandle
 
 
 class _Creator(Handler):
-    def reply_with_new(self, managed: ManagedKernel) -> None:
-        self.set_header("Location", f"{self.gateway.settings.base_path}/api/kernels/{managed.record.id}")
-        self.reply(self.gateway.model(managed))
+    async def reply_with_new(self, kernel: KernelHandle) -> None:
+        self.set_header("Location", f"{self.gateway.settings.base_path}/api/kernels/{kernel.id}")
+        self.reply(await kernel.describe())
 
 
 class Kernels(_Creator):
     @operation("List kernels", Access.KERNEL, list[KernelModel])
-    def get(self) -> None:
-        self.reply([self.gateway.model(managed) for managed in self.gateway.kernels(self.caller)])
+    async def get(self) -> None:
+        self.reply(await self.service.kernels())
 
     @operation(
         "Create a kernel", Access.OWNER, KernelModel, status=201, action="create", takes=models.NewKernel
     )
     async def post(self) -> None:
-        wanted = self.body(models.NewKernel)
-        self.managed = await self.unless_hung_up(self.gateway.create_kernel(self.caller, wanted))
-        self.reply_with_new(self.managed)
+        kernel = await self.unless_hung_up(self.service.create(self.body(models.NewKernel)))
+        self.kernel_id = kernel.id
+        await self.reply_with_new(kernel)
 
 
 class OneKernel(Handler):
     @operation("Describe a kernel, without waking it", Access.KERNEL, KernelModel)
-    def get(self, id: str) -> None:
-        self.reply(self.gateway.model(self.managed))
+    async def get(self, id: str) -> None:
+        self.reply(await self.kernel.describe())
 
     @operation("Stop a kernel, and remove its files", Access.OWNER, status=204, action="stop")
     async def delete(self, id: str) -> None:
-        await self.gateway.manager.delete(self.managed)
+        await self.kernel.remove()
         self.reply()
 
 
 class Interrupt(Handler):
-    @operation("Interrupt the running cell", Access.KERNEL, status=204, action="interrupt")
+    @operation("Interrupt the running cell, and every command", Access.KERNEL, status=204, action="interrupt")
     async def post(self, id: str) -> None:
-        await self.managed.kernel.signal()
+        await self.kernel.interrupt()
         self.reply()
 
 
 class Restart(Handler):
     @operation("Clear a kernel's memory, and keep its files", Access.KERNEL, KernelModel, action="restart")
     async def post(self, id: str) -> None:
-        await self.managed.kernel.restart()
-        self.reply(self.gateway.model(self.managed))
+        await self.kernel.restart()
+        self.reply(await self.kernel.describe())
+
+
+class Shutdown(Handler):
+    @operation(
+        "End a kernel's process, and keep its files for a restart",
+        Access.KERNEL,
+        status=204,
+        action="shutdown",
+        takes=models.Shutdown,
+    )
+    async def post(self, id: str) -> None:
+        await self.kernel.shut_down(gracefully=self.body(models.Shutdown).gracefully)
+        self.reply()
+
+
+class Signal(Handler):
+    @operation(
+        "Signal a kernel's process group", Access.KERNEL, status=204, action="signal", takes=models.Signal
+    )
+    async def post(self, id: str) -> None:
+        await self.kernel.signal(self.body(models.Signal).number)
+        self.reply()
 
 
 class Suspend(Handler):
     @operation("Write a kernel to disk, and end its VM", Access.KERNEL, KernelModel, action="suspend")
     async def post(self, id: str) -> None:
-        await self.managed.kernel.suspend()
-        self.reply(self.gateway.model(self.managed))
+        await self.kernel.suspend()
+        self.reply(await self.kernel.describe())
 
 
 class Resume(Handler):
     @operation("Wake a kernel ahead of its next request", Access.KERNEL, KernelModel, action="resume")
     async def post(self, id: str) -> None:
-        await self.managed.kernel.resume()
-        self.reply(self.gateway.model(self.managed))
+        await self.kernel.resume()
+        self.reply(await self.kernel.describe())
 
 
 class Fork(_Creator):
@@ -80,15 +101,15 @@ class Fork(_Creator):
         takes=models.NewFork,
     )
     async def post(self, id: str) -> None:
-        child = await self.unless_hung_up(self.gateway.manager.fork(self.managed, self.body(models.NewFork)))
-        self.details["child"] = child.record.id
-        self.reply_with_new(child)
+        child = await self.unless_hung_up(self.kernel.fork(self.body(models.NewFork)))
+        self.details["child"] = child.id
+        await self.reply_with_new(child)
 
 
 class Checkpoints(Handler):
     @operation("List a kernel's checkpoints", Access.KERNEL, list[models.CheckpointModel])
-    def get(self, id: str) -> None:
-        self.reply([view.checkpoint_model(*item) for item in self.managed.record.checkpoints.items()])
+    async def get(self, id: str) -> None:
+        self.reply(await self.kernel.checkpoints())
 
     @operation(
         "Save a checkpoint, in the place of any of that name",
@@ -100,23 +121,23 @@ class Checkpoints(Handler):
     )
     async def post(self, id: str) -> None:
         name = self.body(models.NewCheckpoint).name
-        checkpoint = await checkpoints.create(self.managed, name)
+        checkpoint = await self.kernel.checkpoint(name)
         self.details["name"] = name
-        self.reply(view.checkpoint_model(name, checkpoint))
+        self.reply(checkpoint)
 
 
 class OneCheckpoint(Handler):
     @operation("Delete a checkpoint", Access.KERNEL, status=204, action="delete checkpoint")
     async def delete(self, id: str, name: str) -> None:
-        await checkpoints.delete(self.managed, name)
+        await self.kernel.delete_checkpoint(name)
         self.reply()
 
 
 class Rollback(Handler):
     @operation("Put memory and files back as they were", Access.KERNEL, KernelModel, action="rollback")
     async def post(self, id: str, name: str) -> None:
-        await checkpoints.roll_back(self.managed, name)
-        self.reply(self.gateway.model(self.managed))
+        await self.kernel.roll_back(name)
+        self.reply(await self.kernel.describe())
 
 
 class KernelTokens(Handler):

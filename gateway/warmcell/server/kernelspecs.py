@@ -3,6 +3,7 @@
 import mimetypes
 
 from warmcell.errors import NotFound
+from warmcell.image import images
 from warmcell.models import KernelspecList, KernelspecModel
 from warmcell.protocol import kernelspec
 from warmcell.server.base import Handler
@@ -13,7 +14,8 @@ class _Kernelspecs(Handler):
     def model(self, name: str) -> KernelspecModel:
         folder = f"{self.gateway.settings.base_path}/kernelspecs/{name}"
         # The provisioner is ours, not the client's: it need not have warmcell installed.
-        spec: dict[str, object] = kernelspec.spec(self.gateway.image_for(name)) | {"metadata": {}, "env": {}}
+        image = images.for_kernelspec(self.gateway.settings, name)
+        spec: dict[str, object] = kernelspec.spec(image) | {"metadata": {}, "env": {}}
         return KernelspecModel(
             name, spec, {logo.stem: f"{folder}/{logo.name}" for logo in kernelspec.logos()}
         )
@@ -22,8 +24,9 @@ class _Kernelspecs(Handler):
 class Kernelspecs(_Kernelspecs):
     @operation("List kernelspecs", Access.KERNEL, KernelspecList)
     def get(self) -> None:
-        found = {name: self.model(name) for name in self.gateway.kernelspecs()}
-        self.reply(KernelspecList(self.gateway.default_kernelspec, found))
+        settings = self.gateway.settings
+        found = {name: self.model(name) for name in images.kernelspecs(settings.home)}
+        self.reply(KernelspecList(kernelspec.name_for(settings.image), found))
 
 
 class OneKernelspec(_Kernelspecs):
@@ -35,8 +38,9 @@ class OneKernelspec(_Kernelspecs):
 class Logo(Handler):
     @operation("Fetch a kernelspec's logo", Access.KERNEL, "image/*")
     def get(self, name: str, filename: str) -> None:
-        self.gateway.image_for(name)
-        if not (logo := next((logo for logo in kernelspec.logos() if logo.name == filename), None)):
+        images.for_kernelspec(self.gateway.settings, name)
+        logo = next((logo for logo in kernelspec.logos() if logo.name == filename), None)
+        if not logo:
             raise NotFound(f"the kernelspec has no file {filename[:100]!r}")
         self.set_header("Content-Type", mimetypes.guess_type(filename)[0] or "application/octet-stream")
         self.finish(logo.read_bytes())

@@ -43,13 +43,18 @@ def _describe(path: str, operation: Operation, schemas: Mapping[object, object])
         ]
         return {"content": dict(media)} if media else {}
 
-    names = re.findall(r"{(\w+)}", path)
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    in_query = [
+        {"name": field.name, "in": "query", "schema": msgspec.json.schema(field.type)}
+        for field in (msgspec.structs.fields(operation.query) if operation.query else ())
+    ]
     return {
         "summary": operation.summary,
         "security": [{"token": []}] if operation.access > Access.ANYONE else [],
-        "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
-        ],
+        "parameters": in_path + in_query,
         **({"requestBody": content(operation.takes)} if operation.takes else {}),
         "responses": {
             str(operation.status): {

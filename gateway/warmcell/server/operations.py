@@ -5,6 +5,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
+
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -19,7 +21,10 @@ class Access(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """In `takes` and `gives`, a type is JSON of that shape and a string is a media type."""
+    """One method of one route.
+
+    In `takes` and `gives`, a type is JSON of that shape and a string is a media type.
+    """
 
     summary: str
     access: Access
@@ -27,13 +32,20 @@ class Operation:
     takes: object = None
     gives: tuple[object, ...] = ()
     status: int = 200
+    query: type[msgspec.Struct] | None = None
 
 
 def operation(
-    summary: str, access: Access, *gives: object, status: int = 200, action: str = "", takes: object = None
+    summary: str,
+    access: Access,
+    *gives: object,
+    status: int = 200,
+    action: str = "",
+    takes: object = None,
+    query: type[msgspec.Struct] | None = None,
 ) -> Callable[[Method], Method]:
     def declare(method: Method) -> Method:
-        vars(method)["operation"] = Operation(summary, access, action, takes, gives, status)
+        vars(method)["operation"] = Operation(summary, access, action, takes, gives, status, query)
         return method
 
     return declare

@@ -31,9 +31,6 @@ class Token(msgspec.Struct, frozen=True):
     kernel: str | None = None  # the only one that it reaches
     parent: str | None = None  # the token that minted it, and that it ends with
 
-    def reaches(self, owner: str, kernel_id: str) -> bool:
-        return self.kernel == kernel_id if self.kernel else self.admin or self.owner == owner
-
 
 class Tokens:
     def __init__(self, folder: Path, admin_token: str | None = None) -> None:

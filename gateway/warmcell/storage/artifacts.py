@@ -194,5 +194,5 @@ class ArtifactStore:
 
 
 def _sign(home: Path, *subject: object) -> bytes:
-    key = hostkey.derive(home, b"shelf")
+    key = hostkey.derive(home, b"shelf")  # stored signatures depend on this word
     return hmac.digest(key, msgspec.json.encode(subject, order="sorted"), "sha256").hex().encode()

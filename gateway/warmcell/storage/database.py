@@ -63,7 +63,8 @@ class Database:
 
     def check(self) -> None:
         """Raise Damaged if any part of it cannot be read."""
-        if (found := self.run("PRAGMA quick_check(1)")) != [("ok",)]:
+        found = self.run("PRAGMA quick_check(1)")
+        if found != [("ok",)]:
             raise Damaged(f"{self._path} is damaged ({found[0][0]})")
         self.run("SELECT count(*) FROM kernels, tokens WHERE 0")
 

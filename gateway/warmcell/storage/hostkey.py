@@ -1,4 +1,4 @@
-"""The host's secret. It authenticates what is on the shelves and encrypts snapshots; no jail sees it."""
+"""The host's secret. It authenticates artifacts and wraps kernels' data keys; no jail sees it."""
 
 import contextlib
 import hmac

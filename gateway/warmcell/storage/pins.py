@@ -1,4 +1,4 @@
-"""What each state folder's kernels need from the shelves, so that `prune` spares it while no gateway runs."""
+"""What each state folder's kernels need of the artifacts, so that `prune` spares it with no gateway up."""
 
 from collections.abc import Iterable
 from pathlib import Path

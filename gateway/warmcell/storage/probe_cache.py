@@ -19,9 +19,8 @@ async def once(
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     path = home / "verdicts" / digest([subject, boot_id])
     try:
-        failure = (
-            earlier := path.read_text()
-        ) and f"{earlier} (found earlier; `warmcell doctor` tries again)"
+        earlier = path.read_text()
+        failure = (earlier) and f"{earlier} (found earlier; `warmcell doctor` tries again)"
     except FileNotFoundError:
         try:
             await trial()

@@ -1,22 +1,29 @@
 """Process 1: starts ipykernel, and carries messages between its sockets and the Link.
 
-One poll loop, with no timers, so that an idle guest does no work. What may be slow goes to a Worker.
+One poll loop, which has no timers, so that an idle guest does no work. What may be slow goes to a Worker.
 """
 
 import contextlib
 import json
+import math
 import os
 import signal
 import sys
+import time
 from functools import partial
 from typing import Any
 
 import zmq
 
 from warmcell_guest.agent import system
+from warmcell_guest.agent.dispatch import Dispatcher
+from warmcell_guest.agent.fs.files import FileAccess
+from warmcell_guest.agent.fs.handlers import FileHandlers
 from warmcell_guest.agent.fs.workspace import Workspace
-from warmcell_guest.agent.handlers import Handlers
+from warmcell_guest.agent.handlers import GuestHandlers
 from warmcell_guest.agent.platforms import Platform
+from warmcell_guest.agent.processes.handlers import ProcessHandlers
+from warmcell_guest.agent.processes.table import ProcessTable
 from warmcell_guest.agent.worker import Worker, attempt
 from warmcell_guest.agent.workload import PORTS, Workload, address
 from warmcell_guest.common.output_socket import Reader
@@ -43,30 +50,53 @@ class Agent:
         self._port = platform.open_port()
         self._link = wire.Endpoint(host=False)
         self._unwritten = b""
-        to_host = partial(self._link.send, Lane.AGENT)
-        self._handlers = Handlers(platform, self._workload, workspace, self._worker, self._to_kernel, to_host)
+        self._processes = ProcessTable(platform.group)
+        files = FileAccess(platform, workspace)
+        self._guest = GuestHandlers(
+            platform, self._workload, workspace, files, self._processes, self._worker, self._to_kernel
+        )
+        handlers = [self._guest, FileHandlers(platform, workspace, files), ProcessHandlers(self._processes)]
+        self._dispatcher = Dispatcher(handlers, self._worker, partial(self._link.send, Lane.AGENT))
 
     def run(self) -> None:
         while True:
-            ready: list[tuple[Any, int]] = zmq.zmq_poll(self._interests(), -1)
-            for source, events in ready:
-                if source == self._child_events:
-                    attempt(self._reap)
-                elif source == self._worker.descriptor:
-                    self._worker.run_posted()
-                elif source == self._share.descriptor:
-                    attempt(self._share.serve)
-                elif source in self._readers:
-                    attempt(partial(self._take, *self._readers[source]))
-                elif source in self._lanes:
-                    attempt(partial(self._relay, self._lanes[source], events))
-                elif events != _WRITABLE:
-                    self._link.receive_data(self._port.read(source))
+            self._poll()
             while self._link.has_message(Lane.AGENT):
-                attempt(partial(self._handlers.receive, self._link.pop(Lane.AGENT)))
+                attempt(partial(self._dispatcher.receive, self._link.pop(Lane.AGENT)))
+            while self._link.streams.incoming:
+                self._dispatcher.accept(self._link.streams.incoming.popleft())
+            if self._processes:
+                attempt(self._processes.pump)
             while self._share.outbox:
                 self._link.send(Lane.STDIN, self._share.outbox.pop(0))
             self._write()
+
+    def _poll(self) -> None:
+        """Wait until something is ready, and see to all that is."""
+        interests, timeout_ms = self._interests(), -1
+        pipes, blocked = self._processes.interests() if self._processes else ({}, [])
+        if self._processes:
+            interests += [(pipe, _READABLE) for pipe in pipes] + [(pipe, _WRITABLE) for pipe in blocked]
+            if self._processes.deadline < math.inf:
+                timeout_ms = max(math.ceil(1000 * (self._processes.deadline - time.monotonic())), 0)
+        ready: list[tuple[Any, int]] = zmq.zmq_poll(interests, timeout_ms)
+        for source, events in ready:
+            if source in pipes:
+                attempt(pipes[source])
+            elif source in blocked:
+                pass  # `pump` writes to it
+            elif source == self._child_events:
+                attempt(self._reap)
+            elif source == self._worker.descriptor:
+                self._worker.run_posted()
+            elif source == self._share.descriptor:
+                attempt(self._share.serve)
+            elif source in self._readers:
+                attempt(partial(self._take, *self._readers[source]))
+            elif source in self._lanes:
+                attempt(partial(self._relay, self._lanes[source], events))
+            elif events != _WRITABLE:
+                self._link.receive_data(self._port.read(source))
 
     def _interests(self) -> list[tuple[Any, int]]:
         """Read a socket only while the Link has room: this is how a slow client slows the cell."""
@@ -112,14 +142,23 @@ class Agent:
     def _reap(self) -> None:
         os.read(self._child_events, 4096)
         with contextlib.suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                if child[0] == self._workload.pid:
-                    self._report_exit(os.waitstatus_to_exitcode(child[1]))
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
+                if pid == self._workload.pid:
+                    self._report_exit(os.waitstatus_to_exitcode(status))
+                else:
+                    self._processes.on_exit(pid, os.waitstatus_to_exitcode(status))
 
     def _report_exit(self, code: int) -> None:
+        """Tell the host that ipykernel has ended, once its files are saved. It may kill us on hearing."""
         for lane, reader in self._readers.values():
-            self._take(lane, reader)  # its last words
-        self._handlers.report_exit(code)
+            self._take(lane, reader)  # its last output
+        out_of_memory = code == -signal.SIGKILL and self._workload.group.oom_kills() > 0
+        report = {"exit": {"code": code, "out_of_memory": out_of_memory}}
+        self._worker.submit(self._guest.kill_and_sync)
+        self._worker.submit(partial(self._dispatcher.post, [json.dumps(report).encode()]))
 
 
 def _watch_children() -> int:
@@ -131,9 +170,12 @@ def _watch_children() -> int:
 
 
 def _connect(context: zmq.Context[zmq.Socket[bytes]], lane: Lane) -> zmq.Socket[bytes]:
-    socket = context.socket(zmq.DEALER)
+    socket = context.socket(zmq.SUB if lane is Lane.IOPUB else zmq.DEALER)
     socket.rcvhwm = 8
-    socket.identity = b"agent"  # ipykernel addresses stdin with the shell request's identity
+    if lane is Lane.IOPUB:
+        socket.subscribe(b"")
+    else:
+        socket.identity = b"agent"  # ipykernel addresses stdin with the shell request's identity
     socket.connect(address(lane))
     return socket
 

@@ -33,7 +33,7 @@ class Port(abc.ABC):
 
 
 class PlainPort(Port):
-    """Only root has it, and it stays connected across snapshots."""
+    """A serial port, or two pipes. Only root has it, and it stays connected across snapshots."""
 
     def __init__(self, incoming: int, outgoing: int) -> None:
         self.incoming, self.stream = incoming, outgoing
@@ -75,7 +75,8 @@ class VsockPort(Port):
         if descriptor == self._listener.fileno():
             self._accept()
         elif descriptor in self._callers:
-            if data := self._receive(descriptor, TICKET_SIZE + 1 - len(self._callers[descriptor])):
+            data = self._receive(descriptor, TICKET_SIZE + 1 - len(self._callers[descriptor]))
+            if data:
                 self._callers[descriptor] += data
         elif self._tickets and descriptor == self._tickets.incoming:
             self._ticket = (self._ticket + self._tickets.read(descriptor))[-TICKET_SIZE:]
@@ -105,7 +106,8 @@ class VsockPort(Port):
     def _receive(self, descriptor: int, size: int) -> bytes:
         """Drops a connection that has ended."""
         try:
-            if data := os.read(descriptor, size):
+            data = os.read(descriptor, size)
+            if data:
                 return data
         except BlockingIOError:
             return b""

@@ -83,7 +83,8 @@ class Linux(Platform):
         return port.serial()
 
     def mount_disk(self, *, used: bool) -> Path:
-        (folder := MOUNTS / ("second" if used else "first")).mkdir()
+        folder = MOUNTS / ("second" if used else "first")
+        folder.mkdir()
         # The disk is sparse, so its inode tables already read as zeros.
         options = "noinit_itable,discard,no_prefetch_block_bitmaps"
         linux.mount(self._disks[used], str(folder), "ext4", INERT, options)
@@ -95,7 +96,8 @@ class Linux(Platform):
     def merge(self, own: str) -> str:
         disk = Path(own).parent
         (disk / "overlay").mkdir(exist_ok=True)
-        (merged := disk.with_suffix(".merged")).mkdir()
+        merged = disk.with_suffix(".merged")
+        merged.mkdir()
         layers = f"lowerdir={self.share.path},upperdir={own},workdir={disk}/overlay,index=off,xino=off"
         self.share.serve_during(lambda: linux.mount("workspace", str(merged), "overlay", INERT, layers))
         return str(merged)

@@ -13,16 +13,16 @@ from pathlib import Path
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.cgroup import Group
 from warmcell_guest.agent.system import HOME, USER
-from warmcell_guest.common import interrupt_wakeup, output_socket
+from warmcell_guest.common import interrupt_wakeup, options, output_socket
 from warmcell_guest.shared.wire import Lane
 
 SOCKETS = Path("/run/kernel")
 CONNECTION_FILE = SOCKETS / "kernel.json"
-PORTS = {Lane.SHELL: 1, Lane.STDIN: 3, Lane.CONTROL: 4}
+PORTS = {Lane.SHELL: 1, Lane.STDIN: 3, Lane.CONTROL: 4} | ({Lane.IOPUB: 2} if options.STOCK_KERNEL else {})
 
 _ONLY_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 _HOOK_TIMEOUT = 45  # in a fork, a cell may be holding the interpreter's lock
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "HOME": HOME,
     "LANG": "C.UTF-8",
     "LOGNAME": "user",
@@ -42,11 +42,13 @@ def address(lane: Lane) -> str:
 
 
 class Workload:
+    """The kernel process. Making one starts it."""
+
     def __init__(self, group: Group) -> None:
         _write_connection_file()
         self.group = group
         self._hook, theirs = socket.socketpair()
-        pairs = {lane: output_socket.pair() for lane in output_socket.LANES}
+        pairs = {lane: output_socket.pair() for lane in output_socket.LANES if not options.STOCK_KERNEL}
         self.readers = {lane: output_socket.Reader(ours) for lane, (ours, _) in pairs.items()}
         inherited = [theirs, *(writer for _, writer in pairs.values())]
         self.pid = os.fork()
@@ -63,7 +65,8 @@ class Workload:
         if select.select([self._hook], [], [], 0)[0]:
             self._hook.recv(4096)  # an answer that came too late
         self._hook.sendall(json.dumps({"hook": hook, "identity": identity}).encode() + b"\n")
-        if (answer := self._hook.recv(4096)) != b"ok":
+        answer = self._hook.recv(4096)
+        if answer != b"ok":
             raise OSError(0, f"the `{hook}` step failed in the kernel: {answer.decode(errors='replace')}")
 
     def signal(self, number: int) -> None:
@@ -109,4 +112,4 @@ def _become_kernel(inherited: list[socket.socket]) -> None:
         str(CONNECTION_FILE),
         *(str(end.fileno()) for end in inherited),
     ]
-    os.execve(sys.executable, [sys.executable, *arguments], _ENVIRONMENT)
+    os.execve(sys.executable, [sys.executable, *arguments], ENVIRONMENT)

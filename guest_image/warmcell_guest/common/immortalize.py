@@ -15,7 +15,7 @@ _IMMORTAL = 0xFFFF_FFFF  # in the low half of a reference count; see PEP 683
 
 def freeze() -> None:
     gc.collect()
-    if sys.version_info[:2] == (3, 13):  # these two know its layout of memory
+    if sys.version_info[:2] == (3, 13) and not sys.abiflags:  # these two know its layout of memory
         _make_immortal()
         _fill_gaps()
     gc.freeze()
@@ -30,9 +30,11 @@ def _make_immortal() -> None:
     while found:
         fresh = []
         for one in found:
-            if memory[at := id(one) >> 2] >> 31:
+            at = id(one) >> 2
+            if memory[at] >> 31:
                 continue
-            if (kind := type(one)) not in mortal_types:
+            kind = type(one)
+            if kind not in mortal_types:
                 mortal_types[kind] = any(map(_must_be_able_to_go, kind.__mro__))
             if not mortal_types[kind]:
                 memory[at] = _IMMORTAL

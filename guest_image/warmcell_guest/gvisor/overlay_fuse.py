@@ -22,7 +22,10 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
 
 class OverlayServer:
-    """Each `on_` method takes a request's node and body, and returns its answer's body."""
+    """Serves an Overlay over FUSE.
+
+    Each `on_` method takes a request's node and body, and returns its answer's body.
+    """
 
     def __init__(self, layers: Overlay, path: Path) -> None:
         self._overlay = layers
@@ -97,26 +100,31 @@ class OverlayServer:
         return os.fsencode(os.readlink(self._path(node), dir_fd=self._overlay.upper))
 
     def on_symlink(self, node: int, body: bytes) -> bytes:
-        with self._overlay.making(path := self._child(node, body)):
+        path = self._child(node, body)
+        with self._overlay.making(path):
             os.symlink(body.split(b"\0")[1], os.fsencode(path), dir_fd=self._overlay.upper)
         return self._entry(path)
 
     def on_mkdir(self, node: int, body: bytes) -> bytes:
         mode, mask = struct.unpack_from("<II", body)
-        with self._overlay.making(path := self._child(node, body[8:])):
+        path = self._child(node, body[8:])
+        with self._overlay.making(path):
             os.mkdir(path, stat.S_IMODE(mode & ~mask), dir_fd=self._overlay.upper)
         return self._entry(path)
 
     def on_link(self, node: int, body: bytes) -> bytes:
-        self._overlay.copy_up(old := self._path(int.from_bytes(body[:8], "little")))
+        old = self._path(int.from_bytes(body[:8], "little"))
+        self._overlay.copy_up(old)
         upper = self._overlay.upper
-        with self._overlay.making(path := self._child(node, body[8:])):
+        path = self._child(node, body[8:])
+        with self._overlay.making(path):
             os.link(old, path, src_dir_fd=upper, dst_dir_fd=upper, follow_symlinks=False)
         return self._entry(path)
 
     def on_create(self, node: int, body: bytes) -> bytes:
         flags, mode, mask = struct.unpack_from("<III", body)
-        with self._overlay.making(path := self._child(node, body[16:])):
+        path = self._child(node, body[16:])
+        with self._overlay.making(path):
             flags = flags & _KEPT_FLAGS | os.O_CREAT | os.O_EXCL
             file = os.open(path, flags, stat.S_IMODE(mode & ~mask), dir_fd=self._overlay.upper)
         entry = self._entry(path)
@@ -124,7 +132,8 @@ class OverlayServer:
         return entry + fuse.opened(file)
 
     def on_unlink(self, node: int, body: bytes) -> None:
-        self._overlay.remove(path := self._child(node, body))
+        path = self._child(node, body)
+        self._overlay.remove(path)
         self._forget(path)
 
     on_rmdir = on_unlink
@@ -157,14 +166,14 @@ class OverlayServer:
         return struct.pack("<I4x", os.pwrite(file, body[len(body) - size :], offset))
 
     def on_release(self, node: int, body: bytes) -> None:
-        del self._open[file := int.from_bytes(body[:8], "little")]
+        file = int.from_bytes(body[:8], "little")
+        del self._open[file]
         os.close(file)
 
     def on_opendir(self, node: int, body: bytes) -> bytes:
         entries = self._overlay.entries(self._path(node)).items()
-        self._listings[handle := self._number()] = fuse.listing(
-            (os.fsencode(name), kind) for name, kind in entries
-        )
+        handle = self._number()
+        self._listings[handle] = fuse.listing((os.fsencode(name), kind) for name, kind in entries)
         return fuse.opened(handle)
 
     def on_readdir(self, node: int, body: bytes) -> bytes:
@@ -175,7 +184,8 @@ class OverlayServer:
         del self._listings[int.from_bytes(body[:8], "little")]
 
     def _path(self, node: int) -> str:
-        if not (path := self._paths[node]):
+        path = self._paths[node]
+        if not path:
             raise FileNotFoundError(errno.ENOENT, "It has been removed")
         return path
 

@@ -25,6 +25,7 @@ from warmcell_guest.agent.fs.share import Share
 from warmcell_guest.agent.platforms import MOUNTS, Platform
 from warmcell_guest.agent.system import USER
 from warmcell_guest.agent.worker import Worker, attempt
+from warmcell_guest.common import options
 from warmcell_guest.gvisor.archive import Archive
 from warmcell_guest.gvisor.overlay import Overlay
 from warmcell_guest.gvisor.overlay_fuse import OverlayServer
@@ -90,7 +91,7 @@ class Gvisor(Platform):
         self._heap_offset = heap_offset
         while not os.path.exists(f"{SECOND_ROOT}/usr"):
             time.sleep(0.01)  # the host can mount it only once we are running
-        for folder in IMPORTED_FROM:
+        for folder in () if options.STOCK_KERNEL else IMPORTED_FROM:
             linux.mount(SECOND_ROOT + folder, folder, flags=linux.MS_BIND)
         os.chmod(VOLUME, 0o700)
         for own in (_FILES, _COPIES):
@@ -151,6 +152,9 @@ class Gvisor(Platform):
         return volume.f_bavail * volume.f_frsize >= size + _PAGE
 
     def settle(self) -> None:
+        if options.STOCK_KERNEL:
+            linux.detach(SECOND_ROOT)
+            return
         numbers = (self._heap_offset, os.getpid(), *self.group.members())
         command = [sys.executable, "-P", "-m", "warmcell_guest.gvisor.remap_heaps", *map(str, numbers)]
         subprocess.run(command, pass_fds=[MEMORY], check=True)

@@ -48,7 +48,8 @@ class Process:
     def opened(self, path: str) -> Iterator[int]:
         address = self._registers[_RSP] - _FREE_STACK
         linux.copy_memory(self.pid, address, ctypes.create_string_buffer(os.fsencode(path)), outward=True)
-        yield (descriptor := self._call(_OPEN, address, os.O_RDONLY))
+        descriptor = self._call(_OPEN, address, os.O_RDONLY)
+        yield descriptor
         self._call(_CLOSE, descriptor)
 
     def reopen(self, descriptor: int, path: str) -> None:
@@ -75,7 +76,8 @@ class Process:
             linux.ptrace(_UNTIL_SYSTEM_CALL, self.pid)
             while os.WSTOPSIG(os.waitpid(self.pid, _ALL_THREADS)[1]) != signal.SIGTRAP:
                 linux.ptrace(_UNTIL_SYSTEM_CALL, self.pid)
-        if -4096 < (result := self._get_registers()[_RAX]) < 0:
+        result = self._get_registers()[_RAX]
+        if -4096 < result < 0:
             raise OSError(-result, os.strerror(-result))
         return int(result)
 
@@ -97,5 +99,6 @@ def stopped(pid: int) -> Iterator[Process]:
                     os.waitpid(thread, _ALL_THREADS)
                     stack.callback(linux.ptrace, _DETACH, thread)
             held |= others
-        stack.callback((process := Process(pid)).put_back)
+        process = Process(pid)
+        stack.callback(process.put_back)
         yield process

@@ -1,4 +1,7 @@
-"""The kernel process: a stock ipykernel, but for the way its output leaves, hooks and results as data."""
+"""The kernel process: ipykernel, with hooks for a clone's identity, and results as data.
+
+Unless the recipe has `stock_kernel`, its output leaves by a shorter way, and its heap is made to be shared.
+"""
 
 import atexit
 import os
@@ -12,12 +15,18 @@ from traitlets.config import Config
 
 from warmcell_guest import installer
 from warmcell_guest import services as services  # so that clones find it imported
-from warmcell_guest.common import immortalize, interrupt_wakeup, output_socket
-from warmcell_guest.python import formatters, hooks, output
+from warmcell_guest.common import immortalize, interrupt_wakeup, options, output_socket
+from warmcell_guest.python import environment, formatters, hooks, output, private_api
 from warmcell_guest.shared.wire import Lane
 
 
-class App(IPKernelApp):
+class StockApp(IPKernelApp):
+    def init_iopub(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
+        context.sndhwm = 0  # or it would drop output, and `idle` too, while the agent is not reading
+        super().init_iopub(context)
+
+
+class TunedApp(IPKernelApp):
     writers: dict[Lane, output_socket.Writer]
 
     def init_iopub(self, context: zmq.Context[zmq.Socket[bytes]]) -> None:
@@ -37,7 +46,7 @@ class App(IPKernelApp):
 
 def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
     """Run as the template's last cell: what the user meets must look like a new kernel."""
-    shell = App.instance().shell
+    shell = IPKernelApp.instance().shell
     assert shell is not None
     hooks.install(recipe_hooks, shell.user_ns)
     shell.reset(new_session=True)
@@ -50,7 +59,9 @@ def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
         vars(sys).pop(name, None)
     # A stock kernel imports from its folder, after the standard library. Ours had none until now.
     sys.path.insert(next(at for at, path in enumerate(sys.path) if path.endswith("-packages")), "")
-    immortalize.freeze()
+    environment.save()
+    if not options.STOCK_KERNEL:
+        immortalize.freeze()
 
 
 def _with_a_large_stack(action: Callable[[], None]) -> None:
@@ -67,23 +78,33 @@ def _with_a_large_stack(action: Callable[[], None]) -> None:
     frame()
 
 
+def _tuned_app(config: Config, writers: tuple[int, ...]) -> IPKernelApp:
+    config.IPKernelApp.outstream_class = "warmcell_guest.python.output.Stream"
+    config.Kernel._execute_sleep = 0  # it is there to let output get ahead, which ours already has
+    app = TunedApp.instance(config=config)
+    app.writers = dict(zip(output_socket.LANES, map(output_socket.Writer, writers), strict=True))
+    return app
+
+
 def main(connection_file: str, hook: int, *writers: int) -> None:
+    private_api.check(stock=options.STOCK_KERNEL)
     config = Config()
     config.HistoryManager.hist_file = ":memory:"
     config.IPKernelApp.connection_file = connection_file
-    config.IPKernelApp.outstream_class = "warmcell_guest.python.output.Stream"
-    config.Kernel._execute_sleep = 0  # it is there to let output get ahead, which ours already has
     # Start-up errors went to the console. From here on ipykernel echoes its output to descriptor 2.
     os.dup2(1, 2)
-    app = App.instance(config=config)
-    app.writers = dict(zip(output_socket.LANES, map(output_socket.Writer, writers), strict=True))
+    app = StockApp.instance(config=config) if options.STOCK_KERNEL else _tuned_app(config, writers)
     app.initialize([])
     assert app.shell is not None
+    app.shell.events.register("post_execute", environment.save)
     formatters.install(app.shell)
     installer.install_magic(app.shell)
     interrupt_wakeup.accept()
     hooks.serve(socket.socket(fileno=hook), app.session)
-    _with_a_large_stack(app.start)
+    if options.STOCK_KERNEL:
+        app.start()
+    else:
+        _with_a_large_stack(app.start)
     # These close the user's files. Taking every module apart afterwards would only cost seconds.
     atexit._run_exitfuncs()
     os._exit(0)

@@ -47,7 +47,8 @@ class _Formatter(BaseFormatter):
 
 def plain(value: Any) -> object:
     """A value that strict JSON can hold. What is missing, or not finite, is null."""
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.generic):
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic):
         value = str(value) if value.dtype.kind in "mM" else value.item()
     if value is None or type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):
         return None

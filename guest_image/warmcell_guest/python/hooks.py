@@ -11,7 +11,7 @@ from typing import Any
 
 from jupyter_client.session import Session
 
-from warmcell_guest.python import identity
+from warmcell_guest.python import environment, identity
 
 _hooks: dict[str, list[CodeType]] = {}
 _namespace: dict[str, Any] = {}
@@ -34,6 +34,7 @@ def serve(line: socket.socket, session: Session) -> None:
                     identity.renew(session, **request["identity"])
                 for code in _hooks.get(request["hook"], []):
                     exec(code, _namespace)
+                environment.save()
             except BaseException as error:  # whatever it is, the agent must hear of it
                 line.sendall(repr(error).encode()[:1000])
             else:

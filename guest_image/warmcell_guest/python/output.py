@@ -1,4 +1,4 @@
-"""ipykernel's output, sent the express way, and no faster than it is read."""
+"""ipykernel's output, sent through the output socket, and no faster than it is read."""
 
 import codecs
 import contextlib
@@ -104,7 +104,8 @@ class Stream(iostream.OutStream):
             if self._pipe.poll(0):
                 data = os.read(self._pipe_end, CHUNK)
                 self._pipe_has_ended = not data
-                if (text := self._decoder.decode(data)) and self._should_watch:
+                text = self._decoder.decode(data)
+                if text and self._should_watch:
                     self._unflushed += super().write(text) or 0
 
     def _flush_if_full(self) -> None:

@@ -1,3 +1,5 @@
-"""The places in a guest that both the agent and the user's Python know."""
+"""The places in a guest that more than one side knows."""
 
 WORKSPACE = "/workspace"
+KERNEL_ENVIRONMENT = "/run/kernel/environ.json"  # the kernel process's variables, as it last saved them
+STOCK_KERNEL_FLAG = "warmcell_guest/stock-kernel.flag"  # in the initrd

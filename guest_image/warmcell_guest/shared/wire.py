@@ -6,10 +6,15 @@ holds up another lane.
 
     host                          guest
     HELLO, CREDIT...     ->
-                         <-       HELLO, CREDIT...
+                         <-       HELLO, CAPABILITIES, CREDIT...
+    CAPABILITIES         ->
     MORE..., LAST       <->       MORE..., LAST       one credit for each frame
+    STREAM              <->       STREAM              see `streams`
     PAUSE                ->
-                         <-       PAUSE               the stream is empty: snapshot, then HELLO again
+                         <-       PAUSE               the connection is empty: snapshot, then HELLO again
+
+The guest answers with the lower of the two versions. An agent of version 1 dies of any frame that it does
+not know, and has no capabilities. So the host sends nothing new until it has heard the guest's.
 
 A message is delivered when its LAST frame is. One that a PAUSE cuts short is dropped by its receiver
 and sent again from its start on the next connection, so nothing is lost or repeated, and neither side
@@ -19,9 +24,11 @@ has to remember anything about the other across a snapshot.
 import enum
 import struct
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-VERSION = 1
+from warmcell_guest.shared import streams
+
+VERSION = 2
 KIB, MIB = 1 << 10, 1 << 20
 CHUNK = 64 * KIB
 WINDOW = 64  # frames that may be in flight on a lane, or waiting to be popped
@@ -34,6 +41,14 @@ TICKET_SIZE = 32
 VSOCK_ADMITTED = b"+"
 
 Parts = list[bytes]
+
+
+class Capability(enum.StrEnum):
+    """What one side can do that version 1 could not. A name that we do not know is ignored."""
+
+    DURABLE_FILES = "durable-files"  # an upload or a removal is on the disk when it is answered
+    STREAMS = "streams"
+    PROCESSES = "processes"
 
 
 class Lane(enum.IntEnum):
@@ -61,11 +76,13 @@ class Kind(enum.IntEnum):
     MORE = 3
     LAST = 4
     PAUSE = 5
+    CAPABILITIES = 6  # names, with spaces between them
+    STREAM = 7
 
 
 class Phase(enum.Enum):
     PAUSED = "paused"
-    DIALLING = "dialling"  # the host has sent HELLO and waits for the guest's
+    DIALLING = "dialling"  # the host has sent HELLO, and waits for the guest's and its capabilities
     OPEN = "open"
     PAUSING = "pausing"  # the host has sent PAUSE and waits for the guest's
 
@@ -80,6 +97,8 @@ _LENGTHS = {
     Kind.MORE: range(CHUNK, CHUNK + 1),  # always full, so that a message cannot be dripped for ever
     Kind.LAST: range(1, CHUNK + 1),
     Kind.PAUSE: range(1),
+    Kind.CAPABILITIES: range(4 * KIB),
+    Kind.STREAM: range(streams.HEADER.size, streams.HEADER.size + streams.MAX_DATA + 1),
 }
 
 
@@ -166,8 +185,12 @@ class Endpoint:
     After any call that changes it, write what `data_to_send` returns until that is empty.
     """
 
-    def __init__(self, *, host: bool) -> None:
+    def __init__(self, *, host: bool, capabilities: Iterable[str] = Capability) -> None:
         self.phase = Phase.PAUSED
+        self.capabilities: frozenset[str] = frozenset()  # those that both sides have
+        self.streams = streams.Streams(host=host)
+        self._offered = frozenset(capabilities)
+        self._awaits_capabilities = False
         self.frames_received = 0
         self._host = host
         self._outbound = {lane: _Outbound() for lane in Lane}
@@ -177,12 +200,12 @@ class Endpoint:
 
     def dial(self) -> None:
         """Host only: begin a new connection."""
-        self._greet()
+        self._greet(VERSION)
         self.phase = Phase.DIALLING
 
     def pause(self) -> None:
-        """Host only: ask for silence. The stream is empty once `phase` is PAUSED."""
-        self._urgent += frame(Kind.PAUSE)
+        """Host only: ask for silence. The connection is empty once `phase` is PAUSED."""
+        self._fall_silent()
         self.phase = Phase.PAUSING
 
     def send(self, lane: Lane, parts: Sequence[bytes]) -> None:
@@ -225,10 +248,13 @@ class Endpoint:
             for lane, outbound in self._outbound.items():
                 while outbound.messages and outbound.credit and len(data) < CHUNK:
                     data += outbound.next_frame(lane)
+            # Their turn comes even behind a lane that is never empty.
+            while len(data) < 2 * CHUNK and (payload := self.streams.next_payload()):
+                data += frame(Kind.STREAM, payload=payload)
         return bytes(data)
 
     def receive_data(self, data: bytes) -> None:
-        """Take bytes from the stream. A bad header is refused before its payload is waited for."""
+        """Take bytes from the connection. A bad header is refused before its payload is waited for."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= HEADER.size:
@@ -246,33 +272,68 @@ class Endpoint:
             self._on_frame(Kind(kind), Lane(lane), payload)
 
     def _on_frame(self, kind: Kind, lane: Lane, payload: bytearray) -> None:
-        if kind is Kind.HELLO and self.phase is (Phase.DIALLING if self._host else Phase.PAUSED):
-            self._on_hello(*_HELLO.unpack(payload))
-        elif kind is Kind.PAUSE and self.phase is (Phase.PAUSING if self._host else Phase.OPEN):
-            self._on_pause()
-        elif kind in (Kind.HELLO, Kind.PAUSE) or self.phase in (Phase.PAUSED, Phase.DIALLING):
+        if not self._expects(kind):
             raise ProtocolError(
                 f"an unasked-for {kind.name} frame came while the link was {self.phase.value}"
             )
+        if kind is Kind.HELLO:
+            self._on_hello(*_HELLO.unpack(payload))
+        elif kind is Kind.CAPABILITIES:
+            self._on_capabilities(payload.decode(errors="replace").split())
+        elif kind is Kind.PAUSE:
+            self._on_pause()
         elif kind is Kind.CREDIT:
             self._on_credit(lane, int.from_bytes(payload))
+        elif kind is Kind.STREAM:
+            try:
+                self.streams.receive(bytes(payload))
+            except streams.Violation as error:
+                raise ProtocolError(str(error)) from None
         else:
             self._on_chunk(lane, payload, last=kind is Kind.LAST)
+
+    def _expects(self, kind: Kind) -> bool:
+        if kind is Kind.CAPABILITIES:
+            return self._awaits_capabilities
+        if kind is Kind.HELLO:
+            is_new = self.phase is (Phase.DIALLING if self._host else Phase.PAUSED)
+            return is_new and not self._awaits_capabilities
+        if kind is Kind.PAUSE:
+            return self.phase is (Phase.PAUSING if self._host else Phase.OPEN)
+        is_agreed = kind is not Kind.STREAM or Capability.STREAMS in self.capabilities
+        return is_agreed and self.phase in (Phase.OPEN, Phase.PAUSING)
 
     def _on_hello(self, magic: bytes, version: int) -> None:
         if magic != MAGIC:
             raise ProtocolError("the peer does not speak warmcell's protocol")
-        # A suspended kernel keeps its agent, so it is the host that adapts: the guest only answers.
         if not self._host:
-            self._greet()
-        elif version != VERSION:
+            version = min(version, VERSION)
+            self._greet(version)
+        elif not 1 <= version <= VERSION:
             raise ProtocolError(f"the guest speaks version {version} of the link, and this host {VERSION}")
+        self.capabilities, self._awaits_capabilities = frozenset(), version > 1
+        if self._awaits_capabilities:
+            self._urgent += frame(Kind.CAPABILITIES, payload=" ".join(sorted(self._offered)).encode())
+        if not (self._host and self._awaits_capabilities):
+            self.phase = Phase.OPEN
+
+    def _on_capabilities(self, names: list[str]) -> None:
+        self.capabilities, self._awaits_capabilities = self._offered.intersection(names), False
+        self.streams.is_open = Capability.STREAMS in self.capabilities
         self.phase = Phase.OPEN
+
+    def _fall_silent(self) -> None:
+        """Send all that streams have been given, and then PAUSE."""
+        while payload := self.streams.next_payload():
+            self._urgent += frame(Kind.STREAM, payload=payload)
+        self.streams.is_open = False
+        self._urgent += frame(Kind.PAUSE)
 
     def _on_pause(self) -> None:
         if not self._host:
-            self._urgent += frame(Kind.PAUSE)
-        self.phase = Phase.PAUSED
+            self._fall_silent()
+        self.phase, self._awaits_capabilities = Phase.PAUSED, False
+        self.streams.reset_all(streams.PAUSED)
         for outbound in self._outbound.values():
             outbound.offset = outbound.credit = 0
         for inbound in self._inbound.values():
@@ -298,5 +359,5 @@ class Endpoint:
             inbound.frames += frames
             inbound.partial = bytearray()
 
-    def _greet(self) -> None:
-        self._urgent += frame(Kind.HELLO, payload=_HELLO.pack(MAGIC, VERSION))
+    def _greet(self, version: int) -> None:
+        self._urgent += frame(Kind.HELLO, payload=_HELLO.pack(MAGIC, version))

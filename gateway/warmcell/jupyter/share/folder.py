@@ -31,7 +31,7 @@ def is_too_much(folder: Path) -> bool:
 
 
 class Folder:
-    """Its methods block."""
+    """A read-only view of a folder on the host. Its methods block."""
 
     def __init__(self, root: Path, never: Sequence[Path]) -> None:
         self.root = root

@@ -10,11 +10,11 @@ from warmcell._util import aio
 from warmcell.errors import InvalidInput, WarmcellError
 from warmcell.jupyter.share.folder import Folder, Question, is_too_much
 from warmcell.jupyter.share.writeback import Writeback
-from warmcell.jupyter.upstream import Upstream
 from warmcell.models import Refresh
 from warmcell.protocol.activity import Status
 from warmcell.protocol.factory import MessageFactory
 from warmcell.protocol.message import Message
+from warmcell.service import Channels, KernelHandle
 from warmcell.settings import Settings, config_path
 from warmcell_guest.shared.extensions import FILE_REPLY, FILE_REQUEST, FILES_WRITTEN
 from warmcell_guest.shared.wire import Lane
@@ -35,12 +35,15 @@ def is_readable(settings: Settings, folder: Path) -> bool:
 
 
 class Sharing:
-    """A cell's reply and its `idle` are held back until its files are on the host."""
+    """Passes messages on, and holds a cell's reply and its `idle` back until its files are on the host."""
 
-    def __init__(self, upstream: Upstream, settings: Settings, root: Path) -> None:
-        self._upstream = upstream
+    def __init__(
+        self, handle: KernelHandle, channels: Channels, settings: Settings, root: Path, disk_bytes: int
+    ) -> None:
+        self._handle = handle
+        self._channels = channels
         self._folder = Folder(root, never=[settings.home, settings.state_folder, config_path()])
-        self._writeback = Writeback(upstream, self._folder, in_place=settings.workspace == "write")
+        self._writeback = Writeback(handle, self._folder, disk_bytes, in_place=settings.workspace == "write")
         self._reads, self._writes = is_readable(settings, root), settings.workspace != "none"
         self._cells: set[str] = set()
         self._ready: deque[Message] = deque()
@@ -50,19 +53,17 @@ class Sharing:
         self._messages = MessageFactory({})
 
     async def send(self, message: Message) -> None:
-        if message.type == "shutdown_request":
-            await self.flush()
-        elif message.type == "execute_request" and self._writes:
+        if message.type == "execute_request" and self._writes:
             self._cells.add(message.id)
             if self._has_asked:  # otherwise there is nothing for it to have remembered
                 with contextlib.suppress(WarmcellError):  # the cell meets the same error, and shows it
                     await self._refresh()
         elif message.type == "comm_msg":  # a widget's button may save a file
             self._collect_soon()
-        await self._upstream.send(message)
+        await self._channels.send(message)
 
     async def receive(self) -> Message | None:
-        while not self._ready and (message := await self._upstream.receive()):
+        while not self._ready and (message := await self._channels.receive()):
             if message.type == FILE_REQUEST:
                 await self._questions.acquire()
                 aio.spawn(self._answer(message)).add_done_callback(lambda _: self._questions.release())
@@ -77,11 +78,11 @@ class Sharing:
         return self._ready.popleft() if self._ready else None
 
     async def flush(self) -> None:
-        """Bring back what was written between cells. One that is asleep said so first, if it had anything."""
+        """Bring back what was written between cells. A suspended kernel has already reported its files."""
         if self._collecting:
             await asyncio.wait([self._collecting])
         with contextlib.suppress(WarmcellError):
-            if self._writes and self._upstream.exit_code is None and await self._upstream.is_awake():
+            if self._writes and (await self._handle.describe()).warmcell.state == "running":
                 await self._collect()
 
     async def _before(self, message: Message) -> list[str]:
@@ -109,16 +110,16 @@ class Sharing:
                 content, buffers = await asyncio.to_thread(self._folder.answer, request.read(Question))
                 reply = Message.new(Lane.STDIN, FILE_REPLY, content, session=self._messages.session)
                 reply.buffers = buffers
-                await self._upstream.send(reply)
+                await self._channels.send(reply)
 
     async def _refresh(self) -> None:
-        """Where the user has changed a file that the kernel wrote too, the user's is now the one to see."""
+        """Tell the kernel of the user's changes. Where both have written a file, the user's now wins."""
         news = await asyncio.to_thread(
             lambda: Refresh(self._writeback.superseded()[:_MAX_NEWS], self._folder.touched(_MAX_NEWS))
         )
         if news.superseded:
             await self._collect()
-        await self._upstream.refresh(news)
+        await self._handle.refresh_share(news)
         self._writeback.forget(news.superseded)
 
 

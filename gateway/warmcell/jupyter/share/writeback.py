@@ -5,21 +5,20 @@ import contextlib
 
 from warmcell._util import safe_write, text
 from warmcell._util.safe_write import DEFAULT_NAME, SafeWriter, Stamp
-from warmcell._util.units import MIB
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound, WarmcellError
 from warmcell.jupyter.share.folder import Folder
-from warmcell.jupyter.upstream import Upstream
+from warmcell.service import KernelHandle
 from warmcell.workspace import Change, all_changes
 
 _MAX_NOTICES = 5
 
 
 class Writeback:
-    def __init__(self, upstream: Upstream, folder: Folder, *, in_place: bool) -> None:
-        self._upstream = upstream
+    def __init__(self, handle: KernelHandle, folder: Folder, disk_bytes: int, *, in_place: bool) -> None:
+        self._handle = handle
         self._folder = folder
         self._in_place = in_place
-        self._outbox = SafeWriter(folder.root, upstream.disk_mib * MIB)
+        self._writer = SafeWriter(folder.root, disk_bytes)
         self._owed: dict[str, Change] = {}
         self._settled: dict[str, Change] = {}  # a restarted kernel reports all its files again
         self._shadowed: dict[str, Stamp | None] = {}  # the user's file, as it was when the kernel had its own
@@ -30,16 +29,16 @@ class Writeback:
         return [name for name in list(self._shadowed) if self._is_superseded(name)]
 
     def forget(self, names: list[str]) -> None:
-        """The kernel no longer has its own."""
+        """Note that the kernel no longer has its own version of these."""
         for name in names:
             self._shadowed.pop(name, None)
 
     async def collect(self) -> list[str]:
-        """Returns a line for each file that could not come. One that may come later is tried again."""
+        """Save the kernel's new files, and return a line for each that failed. Some are tried again."""
         notices: list[str] = []
         async with self._lock:
             with contextlib.suppress(WarmcellError):
-                async for change in all_changes(self._upstream.written):
+                async for change in all_changes(self._handle.take_changes):
                     self._owed[change.path] = change
             for name, change in list(self._owed.items()):
                 try:
@@ -66,8 +65,8 @@ class Writeback:
             if self._folder.is_off_limits(self._folder.root / place):
                 raise InvalidInput("that is warmcell's own folder")
             has_rival = self._is_superseded(name)
-            with self._outbox.create(place, key=name, overwrite=self._in_place and not has_rival) as write:
-                await self._upstream.fetch(name, write)
+            with self._writer.create(place, key=name, overwrite=self._in_place and not has_rival) as write:
+                await self._handle.fetch(name, write)
             if not has_rival:
                 self._shadowed[name] = safe_write.stamp(self._folder.root / name)
         self._settled[name] = change

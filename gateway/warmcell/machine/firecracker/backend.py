@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import os
-import re
 import socket
 import stat
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
+from typing import Self
 
 from warmcell._util import aio, sparse
-from warmcell.errors import HostError, MachineError
+from warmcell.errors import MachineError
 from warmcell.machine import kvm, vsock
 from warmcell.machine.base import (
     DISKS,
@@ -25,37 +25,18 @@ from warmcell.machine.base import (
     Machine,
     MachineState,
 )
+from warmcell.machine.firecracker import release
 from warmcell.machine.firecracker.api import API_SOCKET, DEVICE_STATE, RUN, VSOCK_SOCKET, Api
 from warmcell.machine.jail import Confinement, Jail
 from warmcell.machine.memory import MappedMemory
+from warmcell.machine.spec import Mode
+from warmcell.settings import Settings
+from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
 from warmcell_guest.shared.wire import VSOCK_PORT
-
-# 1.16.0 can leave vsock dead after a restore. Before it, a new connection could overtake the reset
-# that a snapshot queues, and be cut by it.
-OLDEST = (1, 16, 1)
-
-_PROGRAM = "/vm/firecracker"
-
-
-async def version_of(tools: Path, program: Path) -> str:
-    """Raises HostError for a program that we cannot use."""
-    jail = await Jail.start([_PROGRAM, "--version"], Confinement(tools / "usr", {_PROGRAM: program}))
-    try:
-        await asyncio.wait_for(jail.wait(), TIMEOUT)
-    except TimeoutError:
-        pass
-    finally:
-        await jail.kill()
-    if not (found := re.match(r"Firecracker v((\d+)\.(\d+)\.(\d+)\S*)", jail.log)):
-        raise HostError(f"it does not say that it is Firecracker ({jail.last_words(2)})")
-    if tuple(map(int, found.groups()[1:])) < OLDEST:
-        oldest = ".".join(map(str, OLDEST))
-        raise HostError(f"version {found[1]} can lose vsock across a snapshot; use {oldest} or later")
-    return found[1]
 
 
 class FirecrackerMachine(Machine):
-    """Its sockets and device state are in RUN, which it can write. So we follow no link in there."""
+    """A Firecracker process. It can write RUN, which has its sockets, so we follow no link there."""
 
     vmm = "Firecracker"
 
@@ -158,12 +139,25 @@ class FirecrackerMachine(Machine):
 
 class Firecracker(Backend):
     name = "firecracker"
-    accelerator = "kvm"
-    transport = "vsock"
+    writable_paths = (*DISKS, RUN)
 
-    def __init__(self, tools: Path, program: Path, version: str) -> None:
-        super().__init__(tools, version)
-        self.program = program
+    def __init__(self, tools: Path, program: Artifact) -> None:
+        super().__init__(tools, program.metadata["version"], "kvm", "vsock")
+        self.program = program / "firecracker"
+
+    @classmethod
+    async def install(
+        cls, tools: Artifact, mode: Mode, settings: Settings, progress: Progress, *, download: bool
+    ) -> Self:
+        return cls(tools.path, await release.obtain(settings, tools, progress, download=download))
+
+    @classmethod
+    def _recall_vmm(cls, tools: Artifact, metadata: Metadata) -> Self:
+        return cls(tools.path, ArtifactStore(tools.home, "vmms").get(metadata["program"]))
+
+    @classmethod
+    def own_artifacts(cls, home: Path, metadata: Metadata) -> list[Path]:
+        return [home / "vmms" / metadata["program"]]
 
     @property
     def compatibility(self) -> dict[str, str]:
@@ -182,11 +176,11 @@ class Firecracker(Backend):
     @contextlib.asynccontextmanager
     async def _launched(self, hardware: Hardware, boot: dict[str, Path]) -> AsyncIterator[FirecrackerMachine]:
         """A machine with no guest yet, which is killed if the block fails."""
-        read_only = {_PROGRAM: self.program, ROOTFS: hardware.rootfs, **boot}
+        read_only = {release.PROGRAM: self.program, ROOTFS: hardware.rootfs, **boot}
         writable = dict(zip(DISKS, hardware.disks, strict=True))
         (writable if boot else read_only)[MEMORY] = hardware.memory
         jail = await Jail.start(
-            [_PROGRAM, "--api-sock", f"{RUN}/{API_SOCKET}", "--level", "Warning"],
+            [release.PROGRAM, "--api-sock", f"{RUN}/{API_SOCKET}", "--level", "Warning"],
             Confinement(
                 self.tools / "usr",
                 read_only,

@@ -1,12 +1,15 @@
-"""Firecracker's program. We run a copy from the shelf, so replacing yours strands no suspended kernel."""
+"""Firecracker's program. We run a copy in `home`, so replacing yours strands no suspended kernel."""
 
+import asyncio
 import hashlib
+import re
 import shutil
 from pathlib import Path
 
 from warmcell._util import aio, text
 from warmcell.errors import HostError
-from warmcell.machine.firecracker import backend as firecracker
+from warmcell.machine.base import TIMEOUT
+from warmcell.machine.jail import Confinement, Jail
 from warmcell.settings import Settings
 from warmcell.storage import probe_cache
 from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
@@ -15,8 +18,14 @@ RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download
 RELEASE = "v1.16.1"
 RELEASE_SHA256 = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6"
 
+# 1.16.0 can leave vsock dead after a restore. Before it, a new connection could overtake the reset
+# that a snapshot queues, and be cut by it.
+OLDEST = (1, 16, 1)
+
+PROGRAM = "/vm/firecracker"  # in a jail
+
 _MAX_ARCHIVE = 256 << 20
-_TIMEOUT = 20  # seconds of silence from the server
+_DOWNLOAD_TIMEOUT = 20  # seconds of silence from the server
 _FIX = "put Firecracker on PATH, or name it in WARMCELL_FIRECRACKER"
 
 
@@ -57,7 +66,25 @@ async def _adopt(store: ArtifactStore, path: Path, tools: Artifact, progress: Pr
 
 async def _examine(tools: Artifact, staging: Path) -> Metadata:
     (staging / "firecracker").chmod(0o555)
-    return {"version": await firecracker.version_of(tools.path, staging / "firecracker")}
+    return {"version": await _version_of(tools.path, staging / "firecracker")}
+
+
+async def _version_of(tools: Path, program: Path) -> str:
+    """Ask a program its version. Raises HostError for a program that we cannot use."""
+    jail = await Jail.start([PROGRAM, "--version"], Confinement(tools / "usr", {PROGRAM: program}))
+    try:
+        await asyncio.wait_for(jail.wait(), TIMEOUT)
+    except TimeoutError:
+        pass
+    finally:
+        await jail.kill()
+    found = re.match(r"Firecracker v((\d+)\.(\d+)\.(\d+)\S*)", jail.log)
+    if not found:
+        raise HostError(f"it does not say that it is Firecracker ({jail.last_words(2)})")
+    if tuple(map(int, found.groups()[1:])) < OLDEST:
+        oldest = ".".join(map(str, OLDEST))
+        raise HostError(f"version {found[1]} can lose vsock across a snapshot; use {oldest} or later")
+    return found[1]
 
 
 def _download(staging: Path) -> None:
@@ -68,7 +95,7 @@ def _download(staging: Path) -> None:
 
     url = f"{RELEASES}/{RELEASE}/firecracker-{RELEASE}-x86_64.tgz"
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT) as response:
+        with urllib.request.urlopen(url, timeout=_DOWNLOAD_TIMEOUT) as response:
             archive = response.read(_MAX_ARCHIVE)
     except (OSError, http.client.HTTPException) as error:
         raise HostError(f"cannot fetch {url}: {text.one_line(str(error))}; {_FIX}") from error

@@ -6,11 +6,11 @@ import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from warmcell._util import aio, sparse
 from warmcell._util.sparse import Extent
-from warmcell.errors import MachineError
+from warmcell.errors import HostError, MachineError
 from warmcell.link.link import Pipes
 from warmcell.machine.base import (
     MEMORY,
@@ -26,9 +26,15 @@ from warmcell.machine.base import (
 from warmcell.machine.gvisor import gofer_stub, save_restore
 from warmcell.machine.gvisor.launch import NAME, Launched, launch
 from warmcell.machine.gvisor.save_restore import Layout
+from warmcell.machine.spec import Mode
+from warmcell.settings import Settings
+from warmcell.storage.artifacts import Artifact, Progress
 from warmcell_guest.shared import gvisor_abi
 
 T = TypeVar("T")
+
+# Without Debian's revision. We use much of runsc that is no public interface, and it is a security boundary.
+TESTED_VERSIONS = ("0.0~20240729.0",)
 
 _DEVICES = b"warmcell gvisor 1\n"  # all that matters is in the pages
 _USUAL_SLACK_NS, _DOZING_SLACK_NS = 50_000, 25_000_000
@@ -59,7 +65,8 @@ class GvisorMachine(Machine):
         with self._until_running:
             await self._attach_devices()
             await self._ask(self._control.call, "containerManager.StartRoot", NAME)
-            self._until_running.callback(os.close, image := os.open(self._inside(ROOTFS), os.O_RDONLY))
+            image = os.open(self._inside(ROOTFS), os.O_RDONLY)
+            self._until_running.callback(os.close, image)
             where = {"ContainerID": NAME, "Destination": gvisor_abi.SECOND_ROOT, "FsType": "erofs"}
             await self._ask(self._control.call, "containerManager.Mount", where, [image])
         self._booted = True
@@ -180,7 +187,19 @@ class GvisorMachine(Machine):
 
 
 class Gvisor(Backend):
-    name, accelerator, transport = "gvisor", "systrap", "pipe"
+    name, package = "gvisor", "runsc"
+
+    @classmethod
+    async def install(
+        cls, tools: Artifact, mode: Mode, settings: Settings, progress: Progress, *, download: bool
+    ) -> Self:
+        backend = await super().install(tools, mode, settings, progress, download=download)
+        if backend.version.rpartition("-")[0] not in TESTED_VERSIONS:
+            raise HostError(
+                f"Debian's runsc is now {backend.version}, and this warmcell was tested only with "
+                f"{', '.join(TESTED_VERSIONS)}; upgrade warmcell, or choose another `backend`"
+            )
+        return backend
 
     def most_stored_mib(self, size: Size) -> int:
         """/workspace is in a file of its own, twice on the disk while that is updated, and in a snapshot."""

@@ -1,6 +1,6 @@
 """The control socket of gVisor's Sentry: one JSON call on each connection, with descriptors attached.
 
-`runsc` itself is the only other client, so this is checked against the one version in the tools root.
+`runsc` itself is the only other client, so only the versions in `backend.TESTED_VERSIONS` are used.
 """
 
 import contextlib
@@ -25,16 +25,21 @@ class _Answer(msgspec.Struct):
 
 
 class Control:
-    """Its methods block, and raise OSError. The socket has no name, so nobody else can reach it."""
+    """The client of one Sentry's control socket.
+
+    Its methods block, and raise OSError. The socket has no name, so nobody else can reach it.
+    """
 
     def __init__(
         self, private_folder: Path, ours: contextlib.ExitStack, theirs: contextlib.ExitStack
     ) -> None:
         self.listener = theirs.enter_context(socket.socket(socket.AF_UNIX))
-        theirs.callback(os.close, folder := os.open(private_folder, os.O_PATH))
+        folder = os.open(private_folder, os.O_PATH)
+        theirs.callback(os.close, folder)
         path = f"/proc/self/fd/{folder}/control-{secrets.token_hex(4)}"  # short, however deep the folder is
         self.listener.bind(path)
-        ours.callback(os.close, handle := os.open(path, os.O_PATH))
+        handle = os.open(path, os.O_PATH)
+        ours.callback(os.close, handle)
         os.unlink(path)
         self.listener.listen()
         self._address = f"/proc/self/fd/{handle}"
@@ -58,11 +63,13 @@ class Control:
         received, deadline = b"", time.monotonic() + TIMEOUT
         while len(received) < _MAX_ANSWER and (left := deadline - time.monotonic()) > 0:
             connection.settimeout(left)
-            if not (more := connection.recv(_MAX_ANSWER)):
+            more = connection.recv(_MAX_ANSWER)
+            if not more:
                 break
             received += more
             with contextlib.suppress(msgspec.DecodeError):
-                if not (answer := msgspec.json.decode(received, type=_Answer)).success:
+                answer = msgspec.json.decode(received, type=_Answer)
+                if not answer.success:
                     raise OSError(answer.err.partition("\n")[0][:500])
                 return
         raise OSError("its control socket gave no answer")

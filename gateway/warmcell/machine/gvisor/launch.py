@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from warmcell._util.units import MIB
-from warmcell.errors import HostError
 from warmcell.link.link import Pipes
-from warmcell.machine import jail, memory
+from warmcell.machine import jail
 from warmcell.machine.base import DISKS, INITRD, MEMORY, ROOTFS, Hardware, Size
 from warmcell.machine.gvisor import gofer_stub
 from warmcell.machine.gvisor.control import Control
@@ -49,7 +48,7 @@ with open({gvisor_abi.INITRD}, "rb") as initrd:
         size, length = int(header[54:62], 16), int(header[94:102], 16)
         name = initrd.read(length + -(110 + length) % 4).rstrip(b"\\0").decode()
         content = initrd.read(size + -size % 4)[:size]
-        if name.startswith("warmcell_guest/") and name.endswith(".py"):
+        if name.startswith("warmcell_guest/") and name.endswith((".py", ".flag")):
             os.makedirs(os.path.dirname("/run/warmcell/" + name), exist_ok=True)
             with open("/run/warmcell/" + name, "wb") as file:
                 file.write(content)
@@ -64,13 +63,6 @@ class Launched(NamedTuple):
     control: Control
     gofer: socket.socket
     link: Pipes
-
-
-def check_host() -> None:
-    if memory.ptrace_scope() >= 2:
-        raise HostError(
-            "this host keeps ptrace for root, and gVisor needs it; set kernel.yama.ptrace_scope to 1"
-        )
 
 
 async def launch(

@@ -90,7 +90,8 @@ def _extents(source: int, start: int, limit: int) -> Iterator[Extent]:
         if not poller.poll(min(left, TIMEOUT) * 1000):
             break
         waited += time.monotonic() - began
-        if not (data := os.read(source, MAX_EXTENT)):
+        data = os.read(source, MAX_EXTENT)
+        if not data:
             return
         if length + len(data) > limit:
             raise OSError(f"a part of it is over {limit // MIB} MiB")

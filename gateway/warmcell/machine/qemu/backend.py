@@ -42,7 +42,17 @@ _DISK_RETRY = 0.5  # seconds between tries of a write that the host's disk has r
 # KVM does not tell a second interrupt controller that an interrupt is over. A restored guest can then
 # find one of its lines stuck, and that device silent for good. The interval timer, which Linux does not
 # use, would wake an idle QEMU 36 times a second.
-_MACHINE = "microvm,ioapic2=off,pit=off,memory-backend=ram,suppress-vmdesc=on"
+_MICROVM = "microvm,ioapic2=off,pit=off,memory-backend=ram,suppress-vmdesc=on"
+# By machine version: the board, and its devices in the order that they are plugged in.
+_MACHINES = {
+    "3": (
+        _MICROVM,
+        [
+            *(f"virtio-blk-device,drive={drive}" for drive in ("root", "first", "second")),
+            *("virtio-serial-device,max_ports=2", "virtserialport,chardev=link"),
+        ],
+    ),
+}
 _PROCESSORS = {
     "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
     # Told that string instructions are fast, a guest clears and copies memory one emulated byte at a time.
@@ -97,7 +107,8 @@ class QemuMachine(Machine):
         os.lseek(self._saved_devices, 0, os.SEEK_SET)
         # Despite its name this needs no Xen: it is a migration without the memory.
         await self.command("xen-save-devices-state", {"filename": f"/dev/fdset/{_SAVE_SET}", "live": False})
-        if (size := os.fstat(self._saved_devices).st_size) > MAX_DEVICE_STATE:
+        size = os.fstat(self._saved_devices).st_size
+        if size > MAX_DEVICE_STATE:
             raise MachineError(f"QEMU's device state is over the limit of {MAX_DEVICE_STATE // MIB} MiB")
         with open(f"/proc/self/fd/{self._saved_devices}", "rb") as file:
             return MachineState(file.read(size), self.memory.changed_pages())
@@ -172,12 +183,8 @@ class QemuMachine(Machine):
 
 
 class Qemu(Backend):
-    name = "qemu"
-
-    def __init__(self, tools: Path, version: str, accelerator: str, transport: str) -> None:
-        super().__init__(tools, version)
-        self.accelerator = accelerator
-        self.transport = transport
+    name, package = "qemu", "qemu-system-x86"
+    machine_versions = tuple(_MACHINES)
 
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
         arguments = [*hardware.size.kernel_arguments, "reboot=t"]
@@ -246,20 +253,19 @@ class Qemu(Backend):
         memory = f"{hardware.size.memory_mib}M"
         drive = "if=none,format=raw,file.locking=off"
         disk = f"{drive},cache=writeback,discard=unmap,werror=stop"
+        board, devices = _MACHINES[self.machine_version]
         return [
             "/usr/bin/qemu-system-x86_64",
             *("-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
             *("-sandbox", _SANDBOX),
-            *("-machine", _MACHINE, "-bios", "qboot.rom"),
+            *("-machine", board, "-bios", "qboot.rom"),
             *_PROCESSORS[self.accelerator],
             *("-smp", str(hardware.size.cpus), "-m", memory),
             *("-object", f"memory-backend-file,id=ram,size={memory},mem-path={MEMORY},readonly=on,rom=off"),
             *("-drive", f"{drive},id=root,file={ROOTFS},readonly=on"),
-            *("-device", "virtio-blk-device,drive=root"),
-            *("-drive", f"{disk},id=first,file={DISKS[0]}", "-device", "virtio-blk-device,drive=first"),
-            *("-drive", f"{disk},id=second,file={DISKS[1]}", "-device", "virtio-blk-device,drive=second"),
+            *("-drive", f"{disk},id=first,file={DISKS[0]}", "-drive", f"{disk},id=second,file={DISKS[1]}"),
             *("-chardev", f"socket,id=link,fd={serial}"),
-            *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=link"),
+            *(word for device in devices for word in ("-device", device)),
             *("-chardev", "stdio,id=console,signal=off", "-serial", "chardev:console"),
             *("-chardev", f"socket,id=monitor,fd={monitor}", "-mon", "monitor,mode=control"),
             *("-add-fd", f"fd={save},set={_SAVE_SET}", "-add-fd", f"fd={load},set={_LOAD_SET}"),

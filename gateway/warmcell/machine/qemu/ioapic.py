@@ -27,7 +27,8 @@ _SECTION = re.compile(
 
 def release_lines(devices: bytes) -> bytes:
     """The device state, with no line waiting for the end of an interrupt."""
-    if not (section := _SECTION.search(devices)):
+    section = _SECTION.search(devices)
+    if not section:
         return devices  # it is damaged, which QEMU will say
     mended = bytearray(devices)
     for start in range(*section.span("table"), _ENTRY_SIZE):

@@ -4,6 +4,7 @@ import stat
 
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
 from warmcell_guest.agent.fs.tree import Tree
+from warmcell_guest.shared.calls import ChangedFile
 from warmcell_guest.shared.wire import KIB
 
 MAX_PATH = 4 * KIB  # in characters. A file with a longer one is not reported
@@ -13,17 +14,16 @@ _UNREPORTED = "/" * MAX_PATH  # a prefix that makes every path too long
 
 
 class Changes:
-    """A listener to a Tree that keeps the files that one asker has not been told of: at first, all."""
+    """A listener to a Tree that keeps the files that one asker has not been told of."""
 
     def __init__(self, tree: Tree) -> None:
         self._root = tree.root
         self._waiting: dict[Place, Node] = {}
-        self._add_all(tree.root)
         tree.listeners.append(self)
 
     def linked(self, place: Place, node: Node) -> None:
         if isinstance(node, Folder):
-            self._add_all(node)
+            self.add_all(node)
         elif stat.S_ISREG(node.mode):
             self._waiting[place] = node
 
@@ -44,7 +44,7 @@ class Changes:
         prefixes = {self._root: ""}
         return any(_path(place, prefixes) for place in self._waiting)
 
-    def take(self) -> list[tuple[str, int, int]]:
+    def take(self) -> list[ChangedFile]:
         """The name, size and time of each. What there is no room for comes at the next call."""
         if not self._waiting:
             return []
@@ -54,7 +54,7 @@ class Changes:
                 room -= len(path) + 40
                 if room < 0:
                     break
-                changed.append((path, node.size, node.modified_ns))
+                changed.append(ChangedFile(path, node.size, node.modified_ns))
             taken.append(place)
         for place in taken:
             del self._waiting[place]
@@ -62,7 +62,8 @@ class Changes:
             self.clear()
         return sorted(changed)
 
-    def _add_all(self, folder: Folder) -> None:
+    def add_all(self, folder: Folder) -> None:
+        """Count every file beneath `folder` as changed."""
         self._waiting.update((place, node) for place, node in folder.walk() if stat.S_ISREG(node.mode))
 
 

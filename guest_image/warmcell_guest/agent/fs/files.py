@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
+from typing import Literal
 
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.fs.changes import is_utf8
@@ -13,13 +14,18 @@ from warmcell_guest.agent.fs.safe_open import open_beneath, remove_tree
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform
 from warmcell_guest.agent.system import USER
+from warmcell_guest.shared.calls import FileInfo
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
 from warmcell_guest.shared.wire import FILE_CHUNK, MIB
 
 _MAX_OPEN = 64
 _PAGE_OF_ENTRIES = 1000
 _MAX_LISTINGS = 4  # folders whose sorted names are kept for their next page
-_KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+_KINDS: dict[int, Literal["file", "folder", "link", "other"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "folder",
+    stat.S_IFLNK: "link",
+}
 _CACHED = 8 * MIB  # of a file in transit. The guest's cache is the host's memory, and goes into snapshots
 
 
@@ -52,7 +58,8 @@ class FileAccess:
         os.fchown(file, USER, USER)
 
     def read(self, handle: int) -> bytes:
-        data = os.read(file := self._file(handle), FILE_CHUNK)
+        file = self._file(handle)
+        data = os.read(file, FILE_CHUNK)
         _spare_the_cache(file, len(data))
         return data
 
@@ -92,9 +99,9 @@ class FileAccess:
         for handle in list(self._open):
             self.close(handle)
 
-    def entries(self, path: str, after: str) -> list[dict[str, object]]:
+    def entries(self, path: str, after: str) -> list[FileInfo]:
         """The next page of a folder, in order of name. Its names are read and sorted for the first only."""
-        page: list[dict[str, object]] = []
+        page: list[FileInfo] = []
         names = self._listings.pop(path, None)
         with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             if names is None or not after:

@@ -53,7 +53,8 @@ class Share:
             except OSError as error:
                 outcome.append(error)
 
-        (thread := threading.Thread(target=attempt)).start()
+        thread = threading.Thread(target=attempt)
+        thread.start()
         while thread.is_alive():
             select.select([self.descriptor], [], [], 0.002)
             self.serve()
@@ -109,7 +110,8 @@ class Share:
             return False
         with contextlib.suppress(Exception):  # it is repeated, or late, or nonsense
             reply = json.loads(content)
-            operation, node, path, _ = self._waiting[number := reply["id"]]
+            number = reply["id"]
+            operation, node, path, _ = self._waiting[number]
             if operation == Op.OPENDIR:
                 self._listings[number] = b"".join(buffers)
                 self._answer(number, fuse.opened(number))

@@ -33,7 +33,10 @@ class Listener(Protocol):
 
 
 class Tree:
-    """Its methods block, and are for one thread, except `collect`. It is empty until the first `refresh`."""
+    """An index of a folder, kept current by inotify.
+
+    Its methods block, and are for one thread, except `collect`. It is empty until the first `refresh`.
+    """
 
     def __init__(self, path: str, *, max_nodes: int = sys.maxsize, watch_files: bool = False) -> None:
         """What is made once it has `max_nodes` files and folders is left out.
@@ -112,9 +115,11 @@ class Tree:
             if file := self._watched_files.get(watch):
                 self.suspect(file)
         for watch in events.ended:
-            if file := self._watched_files.pop(watch, None):
+            file = self._watched_files.pop(watch, None)
+            if file:
                 file.watch = None
-            if folder := self._watched.pop(watch, None):
+            folder = self._watched.pop(watch, None)
+            if folder:
                 folder.watch = None
                 self._unlisted.add(folder)  # for the case that a new folder has been given its inode
         if events.overflowed:

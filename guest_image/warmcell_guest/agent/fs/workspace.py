@@ -8,7 +8,10 @@ from warmcell_guest.agent.fs.changes import Changes
 from warmcell_guest.agent.linux import MS_BIND
 from warmcell_guest.agent.platforms import MOUNTS, Platform
 from warmcell_guest.agent.system import USER
+from warmcell_guest.shared.calls import MAX_PROCESSES
 from warmcell_guest.shared.paths import WORKSPACE
+
+_PERMANENT_ASKERS = ("cell", "share")
 
 
 class Workspace:
@@ -47,8 +50,18 @@ class Workspace:
                     tree.suspect(node)
         tree.refresh()
 
+    def track(self, asker: str) -> None:
+        """Begin a list of changes for another asker. Past the limit, the oldest such list is dropped."""
+        self.find_changes()
+        self.changes[asker] = Changes(self._platform.tree)
+        if len(self.changes) > len(_PERMANENT_ASKERS) + 2 * MAX_PROCESSES:
+            self.untrack(list(self.changes)[len(_PERMANENT_ASKERS)])
+
+    def untrack(self, asker: str) -> None:
+        self._platform.tree.listeners.remove(self.changes.pop(asker))
+
     def invalidate(self) -> None:
-        """Names have changed in either layer, by another way than /workspace."""
+        """Drop cached names, after either layer has changed by another way than /workspace."""
         if self.share.client:
             self._platform.invalidate(self._merged)
 
@@ -60,4 +73,5 @@ class Workspace:
             os.makedirs(folder, exist_ok=True)
             os.chown(folder, USER, USER)
         linux.mount(self.own, WORKSPACE, flags=MS_BIND)
-        self.changes = {asker: Changes(self._platform.tree) for asker in ("cell", "share")}
+        self.changes = {asker: Changes(self._platform.tree) for asker in _PERMANENT_ASKERS}
+        self.changes["share"].add_all(self._platform.tree.root)

@@ -6,13 +6,12 @@ One kernel's share is bounded where it arises, in `kernel.subscribers`. This is 
 import asyncio
 import collections
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from warmcell._util import aio
 from warmcell._util.units import MIB
 from warmcell.kernel.subscribers import Subscriber
 from warmcell.manager.managed import ManagedKernel
-from warmcell.server.connections import Connections
 
 MAX_UNREAD = 256 * MIB  # by one owner's connected clients
 MAX_OWNER_REPLAY, MAX_TOTAL_REPLAY = 64 * MIB, 256 * MIB  # for sessions that may reconnect
@@ -23,13 +22,13 @@ _GRACE = 2.0  # seconds that a client may take over a burst, before it can be bl
 
 
 class Backlog:
-    def __init__(self, connections: Mapping[ManagedKernel, Connections]) -> None:
-        self._connections = connections
+    def __init__(self, kernels: Collection[ManagedKernel]) -> None:
+        self._kernels = kernels
         self._sweeper = aio.repeat(self._sweep, "bound the output that is waiting")
 
     @property
     def replay_bytes(self) -> int:
-        return sum(_total(connections.away) for connections in self._connections.values())
+        return sum(_total(managed.connections.away) for managed in self._kernels)
 
     def close(self) -> None:
         self._sweeper.cancel()
@@ -37,8 +36,8 @@ class Backlog:
     async def _sweep(self) -> None:
         await asyncio.sleep(INTERVAL)
         by_owner = collections.defaultdict(list)
-        for managed, connections in self._connections.items():
-            by_owner[managed.record.owner].append(connections)
+        for managed in self._kernels:
+            by_owner[managed.record.owner].append(managed.connections)
         replays = []
         for kernels in by_owner.values():
             _bound_unread([connections.connected for connections in kernels])
@@ -46,10 +45,10 @@ class Backlog:
                 _unexpired([subscriber for connections in kernels for subscriber in connections.away])
             )
         # Past the total, the owners who have the most are cut down to an equal share.
-        room = MAX_TOTAL_REPLAY
+        budget = MAX_TOTAL_REPLAY
         for done, subscribers in enumerate(sorted(replays, key=_total)):
-            _trim(subscribers, min(MAX_OWNER_REPLAY, room // (len(replays) - done)))
-            room -= _total(subscribers)
+            _trim(subscribers, min(MAX_OWNER_REPLAY, budget // (len(replays) - done)))
+            budget -= _total(subscribers)
 
 
 def _bound_unread(kernels: list[list[Subscriber]]) -> None:
@@ -64,7 +63,7 @@ def _bound_unread(kernels: list[list[Subscriber]]) -> None:
 
 
 def _distinct_bytes(subscribers: list[Subscriber]) -> int:
-    """What is published is held once, however many of a kernel's clients have yet to read it."""
+    """The size of a kernel's unread output. What is published is held once, for all of its clients."""
     shared = max((subscriber.shared_bytes for subscriber in subscribers), default=0)
     return shared + sum(subscriber.bytes - subscriber.shared_bytes for subscriber in subscribers)
 
@@ -77,7 +76,7 @@ def _unexpired(subscribers: list[Subscriber]) -> list[Subscriber]:
 
 
 def _trim(subscribers: list[Subscriber], limit: int) -> None:
-    """The output that has waited longest goes first."""
+    """Drop output until `limit` bytes are left, beginning with what has waited longest."""
     excess = _total(subscribers) - limit
     for subscriber in sorted(subscribers, key=lambda subscriber: subscriber.changed_at):
         if excess <= 0:

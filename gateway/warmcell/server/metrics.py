@@ -1,6 +1,13 @@
 """What a gateway counts, for Prometheus."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import collections
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from warmcell.kernel.lifecycle import PublicState
+from warmcell.manager.backlog import Backlog
+from warmcell.manager.host import HostKernels
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 STEPS = {
@@ -31,3 +38,14 @@ class Metrics:
         self.refusals = Counter(
             "warmcell_refusals", "Requests refused, by limit or check", ["reason"], registry=registry
         )
+
+    def scrape(self, host: HostKernels, backlog: Backlog) -> bytes:
+        """Read the gauges, and give everything in Prometheus's text format."""
+        counts = collections.Counter(managed.kernel.state.public for managed in host.kernels.values())
+        for state in get_args(PublicState):
+            self.kernels.labels(state).set(counts[state])
+        self.spares.set(len(host.pool))
+        self.warm_spares.set(host.pool.warm)
+        self.stored.set(sum(managed.stored_bytes for managed in host.kernels.values()))
+        self.replay.set(backlog.replay_bytes)
+        return generate_latest(self.registry)

@@ -1,25 +1,22 @@
-"""A kernel's WebSocket clients, by session id, so that one that reconnects gets what it missed."""
+"""A kernel's Jupyter clients, by session id, so that one that reconnects gets what it missed."""
 
 from collections.abc import Callable
 
 from warmcell.errors import LimitExceeded
-from warmcell.kernel.subscribers import Subscriber, Subscribers, id_for
+from warmcell.kernel.kernel import Kernel
+from warmcell.kernel.subscribers import Subscriber, id_for
 
 MAX_CONNECTED = 64
 MAX_AWAY = 4  # sessions for which output is kept; the one that left first is forgotten first
 
-Evict = Callable[[], None]  # closes a WebSocket, which then calls `leave`
+Evict = Callable[[], None]  # closes a connection, which then calls `leave`
 
 
 class Connections:
-    def __init__(self, subscribers: Subscribers) -> None:
-        self._subscribers = subscribers
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._connected: dict[Subscriber, tuple[str, Evict]] = {}
         self._away: dict[str, Subscriber] = {}
-
-    @property
-    def count(self) -> int:
-        return len(self._connected)
 
     @property
     def connected(self) -> list[Subscriber]:
@@ -34,25 +31,20 @@ class Connections:
         return [*self._away, *(session for session, _ in self._connected.values() if session)][-MAX_AWAY:]
 
     def expect(self, sessions: list[str]) -> None:
-        """Keep output for sessions that an earlier gateway had."""
+        """Keep output for sessions that an earlier host had."""
         for session in sessions:
-            self._away[session] = subscriber = self._new_subscriber(session)
-            subscriber.set_away(True)
-
-    def _new_subscriber(self, session: str) -> Subscriber:
-        return self._subscribers.add(id_for(session) if session else None)
-
-    def check_room(self) -> None:
-        if self.count >= MAX_CONNECTED:
-            raise LimitExceeded(
-                f"a kernel may have {MAX_CONNECTED} connections; close one first", "connections"
-            )
+            self._away[session] = self._new_subscriber(session)
+            self._away[session].set_away(True)
 
     def join(self, session: str, evict: Evict) -> Subscriber:
         # A session that dials again has lost its first connection, though we may not have noticed.
         for other, evict_other in list(self._connected.values()):
             if session and other == session:
                 evict_other()
+        if len(self._connected) >= MAX_CONNECTED:
+            raise LimitExceeded(
+                f"a kernel may have {MAX_CONNECTED} connections; close one first", "connections"
+            )
         subscriber = self._away.pop(session, None) or self._new_subscriber(session)
         subscriber.set_away(False)
         self._connected[subscriber] = (session, evict)
@@ -67,3 +59,6 @@ class Connections:
         self._away[session] = subscriber
         if len(self._away) > MAX_AWAY:
             self._away.pop(next(iter(self._away))).drop("the client left")
+
+    def _new_subscriber(self, session: str) -> Subscriber:
+        return self._kernel.subscribe(id_for(session) if session else None)

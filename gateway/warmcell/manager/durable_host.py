@@ -1,0 +1,153 @@
+"""A host whose kernels outlive its process, and can be handed to another host."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
+
+from warmcell._util import aio
+from warmcell.bundle import layout, manifest
+from warmcell.bundle.records import Record
+from warmcell.errors import HostError, IntegrityError, InvalidInput, WarmcellError, on_host
+from warmcell.image import backends, images
+from warmcell.image import template as templates
+from warmcell.image.template import Template
+from warmcell.manager.durable_store import DurableStore
+from warmcell.manager.host import HostKernels
+from warmcell.manager.managed import ManagedKernel
+from warmcell.manager.observer import Observer
+from warmcell.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Bundle(NamedTuple):
+    """A kernel that no host holds."""
+
+    folder: Path
+    generation: int
+
+
+class DurableHost(HostKernels):
+    _store: DurableStore
+    _has_loaded_all = False
+
+    async def load(self) -> None:
+        """Take up the kernels in the store. None of them gets a process or a descriptor."""
+        failures = 0
+        for record in self._store.load():
+            try:
+                await self._load_kernel(await self._open(record))
+            except (WarmcellError, OSError) as error:
+                log.error("kernel %s is not loaded, and is left as it is: %s", record.id, error)
+                failures += 1
+        self._has_loaded_all = not failures
+
+    def resume_interrupted(self) -> None:
+        """Let the cells that the last release froze go on."""
+
+        async def resume(managed: ManagedKernel) -> None:
+            with contextlib.suppress(WarmcellError):  # then its next request will try again
+                await managed.kernel.resume()
+
+        for managed in self.kernels.values():
+            if managed.record.interrupted and managed.record.snapshot:
+                aio.spawn(resume(managed))
+            managed.record.interrupted = False
+
+    async def release(self, managed: ManagedKernel) -> Bundle:
+        """Suspend one kernel and give it up, for `adopt`. If it cannot be suspended, it stays as it was."""
+
+        async def give_up() -> Bundle:
+            self._require_open()
+            await managed.kernel.suspend()
+            managed.kernel.require_present()
+            del self.kernels[managed.record.id]
+            await managed.release()
+            return Bundle(await self._store.move_out(managed.record.id), managed.record.generation)
+
+        async with managed.checkpointing:
+            return await aio.uninterrupted(give_up())
+
+    async def adopt(self, bundle: Bundle) -> ManagedKernel:
+        """Take up a kernel that a host with the same host key has released. A refusal changes nothing."""
+        with on_host(f"read {bundle.folder}"):
+            record = await aio.in_thread(manifest.read, bundle.folder)
+        if record.generation < bundle.generation:
+            raise IntegrityError(
+                f"{bundle.folder} is generation {record.generation} of its kernel, and not "
+                f"{bundle.generation}; adopt the copy that was released last"
+            )
+        if self._store.folder_of(record.id).exists():
+            raise InvalidInput(f"this host already has kernel {record.id}")
+        if record.snapshot and not layout.has_snapshot(record.snapshot, bundle.folder):
+            raise IntegrityError(f"{bundle.folder} lacks its snapshot; copy the whole folder")
+
+        async def move_in(managed: ManagedKernel) -> ManagedKernel:
+            await self._store.move_in(bundle.folder)
+            await self._load_kernel(managed)
+            await managed.try_to_save()
+            return managed
+
+        with self._place_for(record.owner):
+            return await aio.uninterrupted(move_in(await self._open(record)))
+
+    async def close(self) -> None:
+        try:
+            await super().close()
+        finally:
+            kernels = self.kernels.values()
+            has_all_templates = all(one.record.template == one.kernel.template.id for one in kernels)
+            if self._has_loaded_all and has_all_templates:
+                self._store.pin_only({path for one in kernels for path in one.kernel.template.paths})
+
+    async def _open(self, record: Record) -> ManagedKernel:
+        key, env = self._store.unseal(record)
+        return self._manage(record, await self._template_of(record), key, env)
+
+    async def _load_kernel(self, managed: ManagedKernel) -> None:
+        record = managed.record
+        was_running = record.asleep_since is None
+        last_seen = record.asleep_since or time.time()
+        managed.kernel.load(record.snapshot, memory_lost=record.memory_lost, last_seen=last_seen)
+        if record.interrupted:
+            managed.connections.expect(record.listeners)
+        self._add(managed)
+        if was_running:
+            log.warning("kernel %s was not suspended, and has lost its memory", record.id)
+            await managed.try_to_save()  # it only starts `suspended_ttl`
+
+    async def _template_of(self, record: Record) -> Template:
+        key = record.image, record.template
+        if key not in self._templates:
+            try:
+                self._templates[key] = templates.recall(self.settings.home, *key)
+            except IntegrityError as error:
+                log.error("kernels cannot resume: %s", error)
+                self._templates[key] = await self._substitute_template(record)
+            with contextlib.suppress(OSError, HostError):  # on a full disk, the old pins stand
+                self._store.pin(self._templates[key].paths)
+        return self._templates[key]
+
+    async def _substitute_template(self, record: Record) -> Template:
+        """A template with which the kernel cannot resume, but in which a restart finds its files."""
+        settings = backends.settings_that_read(record.backend, self.settings)
+        settings = dataclasses.replace(settings, **record.size, given=settings.given | set(record.size))  # type: ignore[arg-type]
+        has_image = record.image in images.names(settings.home)
+        return await self._prepare(settings, record.image if has_image else settings.image)
+
+
+@contextlib.asynccontextmanager
+async def open_host(
+    folder: Path, settings: Settings, observer: Observer | None = None
+) -> AsyncIterator[DurableHost]:
+    with contextlib.closing(DurableStore(folder, settings.home)) as store:
+        host = DurableHost(settings, store, observer)
+        try:
+            await host.load()
+            yield host
+        finally:
+            await aio.uninterrupted(host.close())

@@ -1,0 +1,16 @@
+"""What a host tells whoever keeps its metrics and its audit log."""
+
+from warmcell.bundle.records import Record
+
+
+class Observer:
+    """Callbacks, which by default do nothing."""
+
+    def on_step(self, step: str, seconds: float) -> None:
+        """Called after each start, resume, suspend and execute."""
+
+    def on_create(self, *, was_spare: bool) -> None:
+        """Called when a new kernel has been taken from the pool, or has not."""
+
+    def on_expiry(self, record: Record) -> None:
+        """Called as a kernel is removed by its policy."""

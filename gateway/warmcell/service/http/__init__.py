@@ -1,0 +1,1 @@
+"""The service for kernels on a gateway. It needs nothing of Linux."""

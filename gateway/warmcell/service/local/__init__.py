@@ -1,0 +1,1 @@
+"""The service for kernels that this process runs."""

@@ -1,0 +1,79 @@
+"""The service for a program that runs its own kernels, which end when it does."""
+
+from collections.abc import Iterable
+
+from warmcell._util import aio, scratch, this_process
+from warmcell.errors import NotFound, on_host
+from warmcell.image import images
+from warmcell.image.recipe import SIZES
+from warmcell.manager.admission import LIMITS
+from warmcell.manager.host import HostKernels
+from warmcell.manager.store import Store
+from warmcell.models import NewKernel
+from warmcell.service.base import KernelHandle
+from warmcell.service.local.handle import LocalHandle
+from warmcell.service.local.scope import Scope
+from warmcell.service.local.sessions import WithSessions
+from warmcell.settings import Settings
+
+_OF_SPARES = ["backend", "accelerator", "transport", "firecracker", "image", *SIZES, "given"]
+
+
+@this_process.cache
+def _hosts() -> dict[Settings, tuple[HostKernels, Store]]:
+    return {}
+
+
+class EmbeddedService(WithSessions):
+    """All of this process's kernels. Those whose settings agree on home, limits and pool share a host."""
+
+    is_trusted = True  # the ZMQ bridge has its own limit, and may be busy saving files
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(Scope("local"))
+        self._settings = settings
+
+    def hosts(self) -> Iterable[HostKernels]:
+        return [host for host, _ in _hosts().values()]
+
+    async def create(self, wanted: NewKernel) -> KernelHandle:
+        settings, shared = self._settings, _host_settings(self._settings)
+        image = images.for_kernelspec(settings, wanted.name) if wanted.name else settings.image
+        if shared not in _hosts():
+            with on_host("make a folder for kernels"):
+                store = Store(scratch.new_folder(settings.home))
+            _hosts()[shared] = HostKernels(shared, store), store
+        host, _ = _hosts()[shared]
+        try:
+            managed = await host.create(self.scope.owner, image, wanted, settings)
+        finally:
+            await _close_unused(but=host)
+        return LocalHandle(self, managed.record.id)
+
+    async def get(self, id: str) -> KernelHandle:
+        if not any(id in host.kernels for host in self.hosts()):
+            raise NotFound(
+                f"this process has no kernel {id[:100]!r}; for one on a gateway, give its `url` and `token`"
+            )
+        return LocalHandle(self, id)
+
+    async def remove(self, id: str) -> None:
+        host, managed = self.find(id)
+        await host.remove(managed)
+        await _close_unused(but=host)
+
+
+def _host_settings(settings: Settings) -> Settings:
+    names = ["home", "pool", *LIMITS, *(_OF_SPARES if settings.pool else [])]
+    shared = {name: getattr(settings, name) for name in names}
+    if settings.pool:
+        shared["given"] &= set(SIZES)
+    return Settings(**shared, idle_suspend=0, suspended_ttl=0)  # it bounds no kernel's own policy
+
+
+async def _close_unused(*, but: HostKernels) -> None:
+    """Close the hosts that are empty. The one used last stays, with its spares, for the next kernel."""
+    unused = [shared for shared, (host, _) in _hosts().items() if host.is_empty and host is not but]
+    for host, store in [_hosts().pop(shared) for shared in unused]:
+        await aio.uninterrupted(host.close())
+        store.close()

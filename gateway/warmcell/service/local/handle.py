@@ -1,0 +1,132 @@
+"""One kernel in this process. Each method is a call into `kernel` or `manager`."""
+
+import contextlib
+from collections.abc import AsyncIterable
+
+import msgspec
+
+from warmcell import models
+from warmcell.execution import CommandResult, Execution, Listener
+from warmcell.kernel import files, processes
+from warmcell.kernel.command import run_command
+from warmcell.kernel.execute import execute
+from warmcell.kernel.kernel import RESTART_GRACE, Kernel
+from warmcell.manager import checkpoints, view
+from warmcell.manager.managed import ManagedKernel
+from warmcell.service.base import Channels, KernelHandle
+from warmcell.service.local.channels import LocalChannels
+from warmcell.service.local.scope import ScopedService
+from warmcell.workspace import Change, Download, Entry
+
+
+class LocalHandle(KernelHandle):
+    """A handle that looks its kernel up for each call, and so finds it gone as a gateway's caller would."""
+
+    def __init__(self, service: ScopedService, id: str) -> None:
+        self.id = id
+        self._service = service
+
+    @property
+    def _managed(self) -> ManagedKernel:
+        return self._service.find(self.id)[1]
+
+    @property
+    def _kernel(self) -> Kernel:
+        return self._managed.kernel
+
+    async def describe(self) -> models.KernelModel:
+        return view.kernel_model(self._managed)
+
+    async def close(self) -> None:
+        return
+
+    async def suspend(self) -> None:
+        await self._kernel.suspend()
+
+    async def resume(self) -> None:
+        await self._kernel.resume()
+
+    async def restart(self) -> None:
+        await self._kernel.restart()
+
+    async def shut_down(self, *, gracefully: bool) -> None:
+        await self._kernel.shut_down(RESTART_GRACE if gracefully else 0)
+
+    async def fork(self, options: models.NewFork) -> KernelHandle:
+        host, parent = self._service.find(self.id)
+        return LocalHandle(self._service, (await host.fork(parent, options)).record.id)
+
+    async def remove(self) -> None:
+        await self._service.remove(self.id)
+
+    async def checkpoint(self, name: str) -> models.CheckpointModel:
+        return view.checkpoint_model(name, await checkpoints.create(self._managed, name))
+
+    async def checkpoints(self) -> list[models.CheckpointModel]:
+        return [view.checkpoint_model(*item) for item in self._managed.record.checkpoints.items()]
+
+    async def roll_back(self, name: str) -> None:
+        await checkpoints.roll_back(self._managed, name)
+
+    async def delete_checkpoint(self, name: str) -> None:
+        await checkpoints.delete(self._managed, name)
+
+    async def execute(self, cell: models.Cell, listener: Listener | None = None) -> Execution:
+        return await execute(self._kernel, **msgspec.structs.asdict(cell), listener=listener)
+
+    async def interrupt(self) -> None:
+        await self._kernel.interrupt()
+
+    async def signal(self, number: int) -> None:
+        await self._kernel.signal(number)
+
+    async def connect(self, session: str = "") -> Channels:
+        return LocalChannels(self._managed, session, is_trusted=self._service.is_trusted)
+
+    async def write_file(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        await files.write(self._kernel, path, chunks)
+
+    def open_path(self, path: str) -> contextlib.AbstractAsyncContextManager[Download | list[Entry]]:
+        return files.open_path(self._kernel, path)
+
+    async def remove_file(self, path: str) -> None:
+        await files.remove(self._kernel, path)
+
+    async def refresh_share(self, news: models.Refresh) -> None:
+        await files.refresh(self._kernel, news)
+
+    async def take_changes(self) -> list[Change]:
+        return await files.changed(self._kernel, "share")
+
+    async def _run_command(self, command: models.Command, listener: Listener | None) -> CommandResult:
+        return await run_command(self._kernel, command, listener)
+
+    async def start_process(self, wanted: models.NewProcess) -> models.ProcessModel:
+        return await processes.start(self._kernel, wanted)
+
+    async def processes(self) -> list[models.ProcessModel]:
+        return await processes.describe_all(self._kernel)
+
+    async def process(self, id: str) -> models.ProcessModel:
+        return await processes.describe(self._kernel, id)
+
+    async def read_output(
+        self, id: str, sink: models.OutputSink, *, offset: int = 0, follow: bool = False
+    ) -> None:
+        await processes.read_output(self._kernel, id, sink, offset=offset, follow=follow)
+
+    async def write_input(self, id: str, chunks: AsyncIterable[bytes], *, close: bool = False) -> None:
+        await processes.write_input(self._kernel, id, chunks, close=close)
+
+    async def wait_for_process(self, id: str) -> models.ProcessModel:
+        await processes.read_output(self._kernel, id, None, follow=True)
+        return await self.process(id)
+
+    async def signal_process(self, id: str, number: int) -> None:
+        await processes.send_signal(self._kernel, id, number)
+
+    async def resize_terminal(self, id: str, size: models.TerminalSize) -> None:
+        await processes.resize(self._kernel, id, size)
+
+    async def remove_process(self, id: str) -> None:
+        await processes.remove(self._kernel, id)

@@ -1,0 +1,1 @@
+"""The processes that the host starts for the user, beside ipykernel."""

@@ -1,0 +1,283 @@
+"""What the host can ask of the agent. Both sides are type-checked against these classes.
+
+A call goes on the Link's AGENT lane, as the JSON object `{"id", "call", "args"}` and then its `bytes` fields.
+Its answer is `{"id", "result"}` or `{"id", "error", "errno"}`; a result of `bytes` is a part of its own.
+The one message that is not an answer is `{"exit"}`. A stream's request is `{"call", "args"}`.
+
+A suspended kernel keeps its agent, so none of these names can change. A new call names the capability that
+it `needs`. A new field needs a default, and is sent only when it has another value.
+"""
+
+import dataclasses
+import struct
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypedDict, TypeVar, dataclass_transform
+
+from warmcell_guest.shared.wire import Capability
+
+R = TypeVar("R")
+
+MAX_PROCESSES = 64  # that the agent has on record. One that has ended makes way for a new one
+
+# A record of a process's output: its channel, its offset in all of the output, and the length of its data.
+OUTPUT_RECORD = struct.Struct("!BQI")
+EXIT, STDOUT, STDERR = range(3)  # channels. The data of EXIT is the return code, in decimal
+
+
+@dataclass_transform(kw_only_default=True)
+class Request:
+    """A dataclass that is sent to the agent under its `wire_name`."""
+
+    wire_name: ClassVar[str]
+    needs: ClassVar[Capability | None]
+    binary_fields: ClassVar[list[str]]
+
+    def __init_subclass__(cls, name: str = "", needs: Capability | None = None) -> None:
+        super().__init_subclass__()
+        dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, match_args=False)
+        cls.wire_name, cls.needs = name, needs
+        cls.binary_fields = [field for field, kind in cls.__annotations__.items() if kind is bytes]
+
+    def encode(self) -> tuple[dict[str, Any], list[bytes]]:
+        """Its JSON object, and its binary parts."""
+        arguments = {
+            field: value
+            for field, value in vars(self).items()
+            if field not in self.binary_fields and value != getattr(type(self), field, dataclasses.MISSING)
+        }
+        parts = [getattr(self, field) for field in self.binary_fields]
+        return {"call": self.wire_name, "args": arguments}, parts
+
+
+class Call(Request, Generic[R]):
+    """A request that is answered with an R."""
+
+
+class StreamRequest(Request):
+    """A request that a stream is opened with."""
+
+
+class Names(TypedDict):
+    hostname: str
+    machine_id: str
+    boot_id: str
+
+
+class FileInfo(TypedDict):
+    name: str
+    type: Literal["file", "folder", "link", "other"]
+    size: int
+    modified: float
+
+
+class ChangedFile(NamedTuple):
+    path: str
+    size: int
+    modified_ns: int
+
+
+class ProcessInfo(TypedDict):
+    id: str
+    pid: int
+    command: str  # its start, if it is long
+    pty: bool
+    started: float
+    returncode: int | None  # negative for a signal
+    output_bytes: int
+
+
+# The guest as a whole
+
+
+class Identify(Call[None], name="identify"):
+    """Make this clone unique. The host sends it nothing else until this is answered."""
+
+    entropy: bytes
+    now_ns: int
+    names: Names
+    session: str
+    env: dict[str, str] | None = None  # None for a copy of a kernel that is in use
+    used_disk: bool = False
+    share_with: str | None = None
+    keep_random_state: bool = False
+    hook: str = "on_clone"
+
+
+class RunHook(Call[None], name="hook"):
+    """Run one of the recipe's hooks in the kernel process."""
+
+    hook: str
+
+
+class Wake(Call[None], name="wake"):
+    """Set the clock, after the guest has stood still."""
+
+    now_ns: int
+
+
+class Flush(Call[None], name="flush"):
+    """Bring the disk up to date."""
+
+
+class Settle(Call[None], name="settle"):
+    """Arrange memory so that clones are cheap. It is a template's last step."""
+
+
+class ShutDown(Call[None], name="halt"):
+    """End the user's processes, giving ipykernel `grace` seconds to close its files.
+
+    If the files cannot be saved as they are, this fails before it ends anything.
+    """
+
+    grace: float
+
+
+class Signal(Call[None], name="signal"):
+    """Signal ipykernel's process group."""
+
+    number: int
+
+
+class CpuSeconds(Call[float], name="cpu_seconds"):
+    """What the user's processes have used. It is quick and every agent has it, so it is the ping too."""
+
+
+# /workspace
+
+
+class ChangedFiles(Call[list[ChangedFile]], name="changed_files"):
+    """The next of the files that have changed since the last call with this `since`.
+
+    That is "cell", "share", or a name given to TrackChanges. If the files cannot be saved this fails, and
+    the next call reports them.
+    """
+
+    since: str = "cell"
+
+
+class TrackChanges(Call[None], name="track_changes", needs=Capability.PROCESSES):
+    """Begin another list for ChangedFiles, which is empty now."""
+
+    since: str
+
+
+class UntrackChanges(Call[None], name="untrack_changes", needs=Capability.PROCESSES):
+    since: str
+
+
+class Refresh(Call[None], name="refresh"):
+    """The shared folder has newer files than our `superseded` ones, and other names in `touched`."""
+
+    superseded: list[str]
+    touched: list[str]
+
+
+class ListFiles(Call[list[FileInfo]], name="list_files"):
+    """A page of a folder's entries, by name."""
+
+    path: str
+    after: str
+
+
+class RemoveFile(Call[None], name="remove_file"):
+    """Remove a file or a folder. Without Capability.DURABLE_FILES, a Flush must follow."""
+
+    path: str
+
+
+class OpenFile(Call[int | None], name="open_file"):
+    """Begin a download. Answers with the file's size, or None for a folder, which is not kept open."""
+
+    handle: int
+    path: str
+
+
+class ReadFile(Call[bytes], name="read_file"):
+    handle: int
+
+
+class CreateFile(Call[None], name="create_file"):
+    """Begin an upload, which is out of sight until PublishFile."""
+
+    handle: int
+
+
+class WriteFile(Call[None], name="write_file"):
+    data: bytes
+    handle: int
+
+
+class PublishFile(Call[None], name="publish_file"):
+    """Give an upload its name. Without Capability.DURABLE_FILES, a Flush must follow."""
+
+    handle: int
+    path: str
+
+
+class CloseFile(Call[None], name="close_file"):
+    handle: int
+
+
+# The user's processes, beside ipykernel
+
+
+class StartProcess(Call[ProcessInfo], name="start_process", needs=Capability.PROCESSES):
+    """Run `command` with bash. It is answered once bash is running.
+
+    With `followed`, none of its output is dropped while the host is on its way to ReadOutput.
+    """
+
+    id: str
+    command: str
+    cwd: str
+    env: dict[str, str]
+    stdin: bool = True
+    terminal: list[int] | None = None  # a PTY's columns and rows
+    followed: bool = False
+
+
+class ListProcesses(Call[list[ProcessInfo]], name="list_processes", needs=Capability.PROCESSES):
+    """Those that are running, and the latest of those that have ended."""
+
+
+class GetProcess(Call[ProcessInfo], name="get_process", needs=Capability.PROCESSES):
+    id: str
+
+
+class SignalProcess(Call[None], name="signal_process", needs=Capability.PROCESSES):
+    """Signal a process's group."""
+
+    id: str
+    number: int
+
+
+class ResizeTerminal(Call[None], name="resize_terminal", needs=Capability.PROCESSES):
+    id: str
+    columns: int
+    rows: int
+
+
+class RemoveProcess(Call[None], name="remove_process", needs=Capability.PROCESSES):
+    """Forget a process and its output. If it is running, its group is killed."""
+
+    id: str
+
+
+class ReadOutput(StreamRequest, name="read_output", needs=Capability.PROCESSES):
+    """The agent writes OUTPUT_RECORDs from `offset` on, or none for None, and then EXIT if it has ended.
+
+    With `follow` it waits for that, and holds the process up rather than drop output that we have not had.
+    """
+
+    id: str
+    offset: int | None
+    follow: bool
+
+
+class WriteInput(StreamRequest, name="write_input", needs=Capability.PROCESSES):
+    """What we write goes to a process's stdin, after what earlier streams wrote.
+
+    The agent ends its side once all of it has gone in. With `close`, the end of ours closes stdin.
+    """
+
+    id: str
+    close: bool
