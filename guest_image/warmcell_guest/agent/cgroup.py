@@ -4,13 +4,15 @@ import abc
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from warmcell_guest.shared.wire import MIB
 
 ROOT = Path("/sys/fs/cgroup")
 RESERVED_FOR_AGENT = 64 * MIB
+
+_EVERYONE = -1
 
 
 class Group(abc.ABC):
@@ -40,19 +42,37 @@ class Group(abc.ABC):
     def is_nearly_full(self) -> bool:
         return int((self._folders[0] / "pids.current").read_text()) > 0.9 * self._max_processes
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Hold every process but ours still. One signal does it, which no fork bomb can outrun."""
+        assert os.getpid() == 1, "outside a guest this would stop all that we may signal"
+        _signal(_EVERYONE, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            _signal(_EVERYONE, signal.SIGCONT)
+
+    def calmed(self) -> contextlib.AbstractContextManager[None]:
+        """`stopped`, if there are so many processes that they could leave us no time to look at each."""
+        return self.stopped() if self.is_nearly_full() else contextlib.nullcontext()
+
     def kill(self, *, but: Iterable[int] = ()) -> None:
-        """No process may start meanwhile, since a fork bomb outruns any signal."""
         self._allow(0)
         done = set(but)
-        while rest := self.members() - done:
-            for pid in rest:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            done |= rest
+        with self.stopped():
+            while rest := self.members() - done:
+                for pid in rest:
+                    _signal(pid, signal.SIGKILL)
+                done |= rest
         self._allow(self._max_processes)
 
     def _allow(self, processes: int) -> None:
         (self._folders[0] / "pids.max").write_text(str(processes))
+
+
+def _signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)
 
 
 def counter(table: Path, name: str) -> int:

@@ -128,9 +128,9 @@ class Gvisor(Platform):
     def sync(self) -> None:
         """gVisor does not note a write through `mmap`, so any file that could have had one is read again."""
         held = set()
-        if not self.share.client:  # or nothing can be mapped, and a look at a file could wait for the client
-            held = mappings.held_inodes(self.group.members(), _FILES.stat().st_dev)
-        with _on_the_hosts_disk():
+        with self.group.calmed(), _on_the_hosts_disk():
+            if not self.share.client:  # or nothing can be mapped, and a look could wait for the client
+                held = mappings.held_inodes(self.group.members(), _FILES.stat().st_dev)
             # A process that is ending has left /proc a moment before its files are closed.
             self._archive.update_thoroughly(held | self._held)
         self._held = held
