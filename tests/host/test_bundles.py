@@ -1,15 +1,17 @@
 """A kernel's folder holds all that another host needs to take it up."""
 
 import dataclasses
-import json
 import shutil
 
 import pytest
 
+import fake as fake_backend
 from helpers import Peer, create, run, until, value
+from warmcell.bundle import manifest
 from warmcell.errors import IntegrityError, InvalidInput, Unavailable
 from warmcell.manager import checkpoints
 from warmcell.manager.durable_host import Bundle, open_host
+from warmcell.storage import pins
 from warmcell_guest.shared.wire import MIB
 
 
@@ -85,10 +87,29 @@ async def test_a_kernel_whose_template_has_gone_restarts_in_its_own_size(open_ma
     async with open_manager(memory_mib=777, given=frozenset({"memory_mib"})) as host:
         managed = await create(host)
         await run(managed.kernel, "files['f'] = b'kept'")
-    manifest = json.loads((managed.kernel.folder / "manifest.json").read_text())
-    assert "777" in json.dumps(manifest)
     shutil.rmtree(settings.home / "templates" / managed.record.template)
     async with open_manager() as host:
         kernel = host.kernels[managed.record.id].kernel
         await kernel.restart()
         assert (kernel.template.size.memory_mib, await value(kernel, "files")) == (777, {"f": b"kept"})
+
+
+async def test_a_restart_takes_a_newer_template_and_a_checkpoint_keeps_its_own(
+    open_manager, settings, monkeypatch
+):
+    async with open_manager() as host:
+        managed = await create(host)
+        await run(managed.kernel, "x = 1; files['f'] = b'kept'")
+        await checkpoints.create(managed, "old")
+        id, old = managed.record.id, managed.kernel.template
+    monkeypatch.setitem(fake_backend.KERNEL_INFO, "banner", "a later release")
+    async with open_manager() as host:
+        await host.restart(host.kernels[id])
+        new = host.kernels[id].kernel.template
+        assert manifest.read(host.kernels[id].kernel.folder).template == new.id != old.id
+    assert {*old.paths, *new.paths} <= pins.pinned(settings.home, host._store.folder)
+    async with open_manager() as host:
+        assert await value(host.kernels[id].kernel, "files") == {"f": b"kept"}
+        await checkpoints.roll_back(host.kernels[id], "old")
+    async with open_manager() as host:
+        assert (await value(host.kernels[id].kernel, "x"), host.kernels[id].kernel.template.id) == (1, old.id)

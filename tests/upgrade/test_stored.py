@@ -225,3 +225,6 @@ def test_an_old_agent_runs_commands_and_has_processes_after_a_restart(stored, ga
     assert state_of(gateway, kernel) == ("idle", "idle")
     post(gateway, f"{kernel}/restart")
     assert post(gateway, f"{kernel}/processes", **command)["pid"]
+    assert (run(gateway, kernel, AGENT_DIGEST), state_of(gateway, kernel)[1]) == (agent_digest(TODAY), "idle")
+    post(gateway, f"{kernel}/checkpoints/before/rollback")
+    assert state_of(gateway, kernel) == ("before", "before")

@@ -141,11 +141,11 @@ class Kernel(KernelStatus):
 
         return await self._step(step, "copy")
 
-    async def check_copy(self, snapshot: SnapshotInfo, folder: Path) -> None:
+    async def check_copy(self, snapshot: SnapshotInfo, folder: Path, template: Template) -> None:
         """Refuse a copy of this kernel, in `folder`, that could not be resumed."""
-        await self._process.check(snapshot, folder)
+        await self._new_process(template=template).check(snapshot, folder)
 
-    async def replace_with(self, snapshot: SnapshotInfo, folder: Path) -> None:
+    async def replace_with(self, snapshot: SnapshotInfo, folder: Path, template: Template) -> None:
         """Drop the kernel's memory and files for the copy in `folder`, a subfolder of its own.
 
         Nothing is given up until the new state has been recorded. From then on it stands,
@@ -160,6 +160,7 @@ class Kernel(KernelStatus):
             self._move(State.STARTING)
             await self._process.close()
             self._tell_cells(KernelDead("the kernel was rolled back"))
+            self._template = template
             self.load(snapshot)
             with contextlib.suppress(OSError):
                 await self._process.install()
@@ -168,8 +169,8 @@ class Kernel(KernelStatus):
 
     # Ending
 
-    async def restart(self, *, if_dead: bool = False) -> None:
-        """Start again, with new memory and the same files."""
+    async def restart(self, *, if_dead: bool = False, template: Template | None = None) -> None:
+        """Start again, with new memory and the same files. A `template` must be able to read its disk."""
 
         async def step() -> None:
             self.require_present()
@@ -182,6 +183,12 @@ class Kernel(KernelStatus):
             await self._supervisor.admit()
             self._move(State.STARTING)
             await self._process.shut_down(RESTART_GRACE)
+            if (
+                template
+                and template.id != self._template.id
+                and await self._supervisor.keep_template(template)
+            ):
+                self._template = template
             self._memory_lost &= if_dead  # whoever asks for a restart needs no telling
             await self._begin(new_process=True)
 
@@ -401,7 +408,8 @@ class Kernel(KernelStatus):
         async with self.awake() as link:
             await link.call(calls.Wake(now_ns=time.time_ns()))
 
-    def _new_process(self, snapshot: SnapshotInfo | None = None) -> KernelProcess:
-        return KernelProcess(
-            self._key, self.template, self.folder, self._subscribers, self._supervisor, snapshot
-        )
+    def _new_process(
+        self, snapshot: SnapshotInfo | None = None, template: Template | None = None
+    ) -> KernelProcess:
+        template = template or self._template
+        return KernelProcess(self._key, template, self.folder, self._subscribers, self._supervisor, snapshot)

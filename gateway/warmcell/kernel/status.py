@@ -28,16 +28,21 @@ class KernelStatus(Lifecycle):
 
     def __init__(self, template: Template, folder: Path) -> None:
         super().__init__()
-        self.template: Final = template
         self.folder: Final = folder
         self.cell_turn: Final = asyncio.Lock()  # for callers that want their cells to run one at a time
         self.command_turn: Final = asyncio.Semaphore(MAX_COMMANDS)
+        self._template = template
         self._memory_lost = False
         self._interrupts = 0
 
     @property
     def id(self) -> str:
         return self._key.kernel_id
+
+    @property
+    def template(self) -> Template:
+        """What its current process began from. Only a restart or a rollback changes it."""
+        return self._template
 
     @property
     def key(self) -> DataKey:

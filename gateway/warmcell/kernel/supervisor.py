@@ -8,6 +8,7 @@ from pathlib import Path
 
 from warmcell._util import aio
 from warmcell.bundle.layout import SnapshotInfo
+from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
 
 
@@ -31,6 +32,10 @@ class Supervisor:
 
     async def keep(self, snapshot: SnapshotInfo) -> None:
         """Called when it has a new snapshot, which is kept only if this succeeds."""
+
+    async def keep_template(self, template: Template) -> bool:
+        """Called before it restarts in another template, which it does only if this says yes."""
+        return True
 
     async def remove(self, folder: Path) -> None:
         """Called once it has been removed, to remove its files."""

@@ -11,7 +11,8 @@ from pathlib import Path
 from warmcell._util import aio, sparse
 from warmcell.bundle import layout
 from warmcell.bundle.records import Checkpoint
-from warmcell.errors import HostError, InvalidInput, LimitExceeded, NotFound, on_host
+from warmcell.errors import HostError, IntegrityError, InvalidInput, LimitExceeded, NotFound, on_host
+from warmcell.image import template as templates
 from warmcell.manager.managed import ManagedKernel
 
 MAX_CHECKPOINTS = 64
@@ -47,12 +48,16 @@ async def roll_back(managed: ManagedKernel, name: str) -> None:
     async with _changing(managed) as folder, managed.admission.copying(managed):
         checkpoint = find(managed, name)
         source = managed.kernel.folder / checkpoint.folder
-        await managed.kernel.check_copy(checkpoint.snapshot, source)
+        template = managed.kernel.template
+        if checkpoint.snapshot.template != template.id:  # it is from before a restart
+            with contextlib.suppress(IntegrityError):  # then the check refuses it, with advice
+                template = templates.recall(template.home, template.name, checkpoint.snapshot.template)
+        await managed.kernel.check_copy(checkpoint.snapshot, source, template)
         folder.mkdir()
         await aio.in_thread(layout.copy_disks, source, folder)
         checkpoint.snapshot.path(folder).hardlink_to(checkpoint.snapshot.path(source))
         await aio.in_thread(layout.sync_files, folder)
-        await managed.kernel.replace_with(checkpoint.snapshot, folder)
+        await managed.kernel.replace_with(checkpoint.snapshot, folder, template)
 
 
 async def delete(managed: ManagedKernel, name: str) -> None:

@@ -1,12 +1,13 @@
 """A host whose kernels outlive its process, and can be handed to another host."""
 
+import asyncio
 import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmcell._util import aio
 from warmcell.bundle import layout, manifest
@@ -58,6 +59,18 @@ class DurableHost(HostKernels):
                 aio.spawn(resume(managed))
             managed.record.interrupted = False
 
+    async def restart(self, managed: ManagedKernel) -> None:
+        """Restart a kernel in its image as that now is, which is how one gets a newer agent."""
+        template = managed.kernel.template
+        settings = self._settings_for(template.backend.name, dataclasses.asdict(template.size))
+        try:
+            template = await asyncio.shield(aio.spawn(self._prepare(settings, template.name), logged=False))
+            self._store.pin(template.paths)
+        except (WarmcellError, OSError) as error:
+            log.warning("kernel %s restarts in the template that it had: %s", managed.record.id, error)
+            template = managed.kernel.template
+        await managed.kernel.restart(template=template)
+
     async def release(self, managed: ManagedKernel) -> Bundle:
         """Suspend one kernel and give it up, for `adopt`. If it cannot be suspended, it stays as it was."""
 
@@ -100,8 +113,7 @@ class DurableHost(HostKernels):
             await super().close()
         finally:
             kernels = self.kernels.values()
-            has_all_templates = all(one.record.template == one.kernel.template.id for one in kernels)
-            if self._has_loaded_all and has_all_templates:
+            if self._has_loaded_all and all(map(_needs_only_its_template, kernels)):
                 self._store.pin_only({path for one in kernels for path in one.kernel.template.paths})
 
     async def _open(self, record: Record) -> ManagedKernel:
@@ -134,10 +146,20 @@ class DurableHost(HostKernels):
 
     async def _substitute_template(self, record: Record) -> Template:
         """A template with which the kernel cannot resume, but in which a restart finds its files."""
-        settings = backends.settings_that_read(record.backend, self.settings)
-        settings = dataclasses.replace(settings, **record.size, given=settings.given | set(record.size))  # type: ignore[arg-type]
+        settings = self._settings_for(record.backend, record.size)
         has_image = record.image in images.names(settings.home)
         return await self._prepare(settings, record.image if has_image else settings.image)
+
+    def _settings_for(self, backend: str, size: Mapping[str, Any]) -> Settings:
+        """The host's settings, with a kernel's size and a backend that can read its disk."""
+        settings = backends.settings_that_read(backend, self.settings)
+        return dataclasses.replace(settings, **size, given=settings.given | set(size))
+
+
+def _needs_only_its_template(managed: ManagedKernel) -> bool:
+    """Whether its record and its checkpoints name no template but the one that it has loaded."""
+    named = {checkpoint.snapshot.template for checkpoint in managed.record.checkpoints.values()}
+    return named | {managed.record.template} == {managed.kernel.template.id}
 
 
 @contextlib.asynccontextmanager

@@ -77,11 +77,16 @@ class HostKernels:
                 child.assign(owner, granted, parent.kernel.env)
                 async with self.admission.copying(child):
                     snapshot = await parent.kernel.copy_to(child.kernel.folder, child.kernel.key, renewal)
+                    if child.kernel.template.id != parent.kernel.template.id:
+                        raise Unavailable("the kernel was restarted or rolled back meanwhile; fork it again")
                     child.record.snapshot = snapshot
                     child.kernel.load(snapshot, memory_lost=parent.kernel.memory_lost)
                 await child.kernel.resume()
                 await child.save(with_files=True)
         return child
+
+    async def restart(self, managed: ManagedKernel) -> None:
+        await managed.kernel.restart()
 
     async def remove(self, managed: ManagedKernel) -> None:
         self._require_open()

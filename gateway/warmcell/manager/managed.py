@@ -159,6 +159,7 @@ class ManagedKernel(Supervisor):
         record, is_rollback = self.record, bool(snapshot.staged_in)
         before = record.template, record.memory_lost, record.snapshot, record.asleep_since
         self._note_template()
+        record.template = snapshot.template  # a rollback's may be an earlier one
         record.memory_lost = self.kernel.memory_lost and not is_rollback
         record.snapshot, record.asleep_since = snapshot, time.time()
         try:
@@ -167,6 +168,15 @@ class ManagedKernel(Supervisor):
             record.template, record.memory_lost, record.snapshot, record.asleep_since = before
             await self.undo_failed_save()
             raise
+
+    async def keep_template(self, template: Template) -> bool:
+        """A newer agent may write a disk that the old one cannot read, so the record must say so first."""
+        before, self.record.template = self.record.template, template.id
+        if await self.try_to_save():
+            return True
+        self.record.template = before
+        await self.undo_failed_save()
+        return False
 
     async def remove(self, folder: Path) -> None:
         await self._store.delete(self.record.id)

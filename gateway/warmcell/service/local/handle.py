@@ -47,7 +47,8 @@ class LocalHandle(KernelHandle):
         await self._kernel.resume()
 
     async def restart(self) -> None:
-        await self._kernel.restart()
+        host, managed = self._service.find(self.id)
+        await host.restart(managed)
 
     async def shut_down(self, *, gracefully: bool) -> None:
         await self._kernel.shut_down(RESTART_GRACE if gracefully else 0)
