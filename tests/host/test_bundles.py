@@ -1,5 +1,6 @@
 """A kernel's folder holds all that another host needs to take it up."""
 
+import asyncio
 import dataclasses
 import shutil
 
@@ -9,6 +10,7 @@ import fake as fake_backend
 from helpers import Peer, create, run, until, value
 from warmcell.bundle import manifest
 from warmcell.errors import IntegrityError, InvalidInput, Unavailable
+from warmcell.image import template
 from warmcell.manager import checkpoints
 from warmcell.manager.durable_host import Bundle, open_host
 from warmcell.storage import pins
@@ -113,3 +115,26 @@ async def test_a_restart_takes_a_newer_template_and_a_checkpoint_keeps_its_own(
         await checkpoints.roll_back(host.kernels[id], "old")
     async with open_manager() as host:
         assert (await value(host.kernels[id].kernel, "x"), host.kernels[id].kernel.template.id) == (1, old.id)
+
+
+async def test_a_restart_does_not_wait_for_a_build(open_manager, monkeypatch):
+    obtain, may_end, built = template.obtain, asyncio.Event(), []
+
+    async def build_once(recipe, image, choice, size, progress):
+        if not built:
+            progress("Booting the image")
+            await may_end.wait()
+        built.append(await obtain(recipe, image, choice, size, progress))
+        return built[-1]
+
+    async with open_manager() as host:
+        managed = await create(host)
+        old = managed.kernel.template.id
+        monkeypatch.setitem(fake_backend.KERNEL_INFO, "banner", "a later release")
+        monkeypatch.setattr(template, "obtain", build_once)
+        await host.restart(managed)
+        assert managed.kernel.template.id == old
+        may_end.set()
+        await until(lambda: built)
+        await host.restart(managed)
+        assert managed.kernel.template.id == built[0].id != old

@@ -17,7 +17,7 @@ class Host:
     """It begins with a release installed, and a copy of that release's home."""
 
     def __init__(self, folder, release, backend):
-        self.folder, self.backend = folder, backend  # the one that new kernels get
+        self.folder, self.backend = folder, backend
         self.home, self.state_dir, self.jupyter = folder / "home", folder / "state", folder / "jupyter"
         _copy(release.home, self.home)
         self.install(release)

@@ -40,7 +40,7 @@ def upgraded(request, tmp_path_factory):
     try:
         stored = store(host)
         host.install(TODAY)
-        host.backend = "gvisor"  # old kernels keep theirs, and a second QEMU template would take minutes
+        host.warmcell("image", "build")
         yield release, host, stored
     finally:
         shutil.rmtree(host.home)
@@ -160,6 +160,15 @@ def test_a_kernel_rolls_back_to_an_old_checkpoint_and_to_a_new_one(host, stored)
         assert state_of(gateway, kernel) == ("before", "before")
 
 
+def test_a_kernel_keeps_its_backend_whatever_new_ones_get(host, stored, monkeypatch):
+    own = host.backend
+    monkeypatch.setattr(host, "backend", "gvisor")
+    with host.gateway() as gateway:
+        assert state_of(gateway, stored.idle) == ("idle", "idle")
+        kernels = stored.idle, gateway.create()
+        assert [get(gateway, kernel)["warmcell"]["backend"] for kernel in kernels] == [own, "gvisor"]
+
+
 def test_a_restart_keeps_the_files_and_env(stored, gateway):
     for name in ("idle", "restarted"):
         post(gateway, f"{getattr(stored, name)}/restart")
@@ -193,7 +202,6 @@ def test_a_new_kernel_starts_from_the_stored_recipe_with_the_agent_of_today(gate
 
 
 def test_the_installed_kernelspec_launches(host, tmp_path):
-    host.warmcell("image", "build")
     (tmp_path / "note").write_text("beside the notebook")
     specs = KernelSpecManager(kernel_dirs=[str(host.jupyter / "kernels")])
     manager = KernelManager(kernel_name=KERNELSPEC, kernel_spec_manager=specs)

@@ -21,6 +21,7 @@ from warmcell.manager.host import HostKernels
 from warmcell.manager.managed import ManagedKernel
 from warmcell.manager.observer import Observer
 from warmcell.settings import Settings
+from warmcell.storage.artifacts import Progress
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +61,20 @@ class DurableHost(HostKernels):
             managed.record.interrupted = False
 
     async def restart(self, managed: ManagedKernel) -> None:
-        """Restart a kernel in its image as that now is, which is how one gets a newer agent."""
-        template = managed.kernel.template
-        settings = self._settings_for(template.backend.name, dataclasses.asdict(template.size))
-        try:
-            template = await asyncio.shield(aio.spawn(self._prepare(settings, template.name), logged=False))
-            self._store.pin(template.paths)
-        except (WarmcellError, OSError) as error:
-            log.warning("kernel %s restarts in the template that it had: %s", managed.record.id, error)
-            template = managed.kernel.template
-        await managed.kernel.restart(template=template)
+        """Restart a kernel in its image as that now is, which is how one gets a newer agent.
+
+        A build takes minutes. If one is needed, it goes on for the next restart, and this one does not wait.
+        """
+        is_building_or_done = asyncio.Event()
+
+        def progress(step: str) -> None:
+            log.info("%s", step)
+            is_building_or_done.set()
+
+        latest = aio.spawn(self._latest_like(managed.kernel.template, progress))
+        latest.add_done_callback(lambda _: is_building_or_done.set())
+        await is_building_or_done.wait()
+        await managed.kernel.restart(template=latest.result() if latest.done() else None)
 
     async def release(self, managed: ManagedKernel) -> Bundle:
         """Suspend one kernel and give it up, for `adopt`. If it cannot be suspended, it stays as it was."""
@@ -149,6 +154,17 @@ class DurableHost(HostKernels):
         settings = self._settings_for(record.backend, record.size)
         has_image = record.image in images.names(settings.home)
         return await self._prepare(settings, record.image if has_image else settings.image)
+
+    async def _latest_like(self, old: Template, progress: Progress) -> Template | None:
+        """Today's template for the same image and size, if one can be had."""
+        settings = self._settings_for(old.backend.name, dataclasses.asdict(old.size))
+        try:
+            template = await self._prepare(settings, old.name, progress)
+            self._store.pin(template.paths)
+        except (WarmcellError, OSError) as error:
+            log.warning("kernels of the image %s restart in the templates that they had: %s", old.name, error)
+            return None
+        return template
 
     def _settings_for(self, backend: str, size: Mapping[str, Any]) -> Settings:
         """The host's settings, with a kernel's size and a backend that can read its disk."""

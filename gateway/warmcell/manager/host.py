@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 import uuid
@@ -24,6 +25,9 @@ from warmcell.manager.pool import Pool
 from warmcell.manager.store import Store
 from warmcell.models import NewFork, NewKernel
 from warmcell.settings import Settings
+from warmcell.storage.artifacts import Progress
+
+log = logging.getLogger(__name__)
 
 
 class HostKernels:
@@ -160,9 +164,9 @@ class HostKernels:
         aio.spawn(managed.restart_after_crashes())
         self.admission.changes.notify()
 
-    async def _prepare(self, settings: Settings, image: str) -> Template:
+    async def _prepare(self, settings: Settings, image: str, progress: Progress = log.info) -> Template:
         with on_host(f"read the image {image!r}"):
-            template = await prepare(dataclasses.replace(settings, image=image))
+            template = await prepare(dataclasses.replace(settings, image=image), progress)
         return self._templates.setdefault((image, template.id), template)
 
     async def _reap(self) -> None:
