@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 
@@ -21,7 +22,8 @@ comm.get_comm_manager().register_target("echo", on_open)
 async def test_shell_and_iopub(kernel):
     peer = Peer(kernel)
     messages = await peer.answers(await peer.execute("print('héllo'); 6 * 7"))
-    kinds = [message.type for message in messages if message.lane is Lane.IOPUB]
+    published = (message.type for message in messages if message.lane is Lane.IOPUB)
+    kinds = [kind for kind, _ in itertools.groupby(published)]  # a print may come in parts
     assert kinds == ["status", "execute_input", "stream", "execute_result", "status"]
     assert (printed(messages), reply(messages)["status"]) == ("héllo\n", "ok")
 

@@ -65,7 +65,10 @@ def test_several_clients_share_output_and_get_their_own_replies(launch):
     requests = [first.execute("print('one')"), second.execute("print('two')")]
     for client, request in zip((first, second), requests, strict=True):
         assert client.get_shell_msg(DEADLINE)["parent_header"]["msg_id"] == request
-        assert {next_output(client, "stream")["content"]["text"] for _ in requests} == {"one\n", "two\n"}
+        text = ""
+        while text.count("\n") < len(requests):  # ipykernel's timer may flush half of a print
+            text += next_output(client, "stream")["content"]["text"]
+        assert sorted(text.splitlines()) == ["one", "two"]
 
 
 def test_clients_stay_connected_while_it_sleeps(launch):
