@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib.metadata
 import io
+import os
 import shlex
 import socket
 import tarfile
@@ -23,7 +24,7 @@ PROCESSOR = "max,la57=off,erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off"
 
 
 @contextlib.asynccontextmanager
-async def running(image, script, firecracker=None):
+async def running(image, script, core, firecracker=None):
     """Boot `image` and run `script` on it, in a copy of the project. Gives the jail and its console."""
     ours, theirs = socket.socketpair()
     with ours, scratch.folder(image.boot.home) as folder:
@@ -31,11 +32,25 @@ async def running(image, script, firecracker=None):
             await asyncio.to_thread(pack, folder / "cargo", image, script.encode(), firecracker)
             jail = await boot(image, folder, theirs.fileno())
         try:
+            pin(jail.pid, core)
             console, writer = await asyncio.open_connection(sock=ours, limit=1 << 24)
             with contextlib.closing(writer):
                 yield jail, console
         finally:
             await jail.kill()
+
+
+def pin(pid, core):
+    """Keep all of QEMU's threads on one core, or the lab host will sooner or later halt for good.
+
+    At each entry to a nested guest and exit from it, QEMU 10.0 changes `interrupt_request` without a lock.
+    That can erase the timer interrupt which its main thread is posting there. Each change is one
+    instruction, so on one core they cannot overlap.
+    """
+    os.sched_setaffinity(pid, {core})  # first, so that new threads inherit it
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), {core})
 
 
 def pack(path, image, script, firecracker):

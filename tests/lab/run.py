@@ -1,6 +1,6 @@
 """Runs the backend suite on an emulated host that has KVM, vhost-vsock and cgroup v2.
 
-That tests function, not speed. Each setup gets a host of its own.
+That tests function, not speed. Each setup gets a host of its own, on one core.
 """
 
 import argparse
@@ -104,9 +104,9 @@ def job(setup, plan):
     """
 
 
-async def run(setup, image, plan, firecracker):
+async def run(setup, image, plan, core, firecracker):
     start = time.monotonic()
-    async with host.running(image, job(setup, plan), firecracker) as (jail, console):
+    async with host.running(image, job(setup, plan), core, firecracker) as (jail, console):
         try:
             while raw := await asyncio.wait_for(console.readline(), SILENCE_TIMEOUT):
                 line = text.escaped(raw.decode(errors="replace").rstrip())
@@ -121,13 +121,19 @@ async def run(setup, image, plan, firecracker):
 async def main(setups, plan):
     settings = Settings.load()
     image = await obtain_image(settings.home / "lab")
-    processors = asyncio.Semaphore(os.cpu_count())
+    free_cores = asyncio.Queue()
+    for core in os.sched_getaffinity(0):
+        free_cores.put_nowait(core)
 
     async def outcome(setup):
         if setup == "firecracker" and not settings.firecracker:
             return "SKIPPED: set WARMCELL_FIRECRACKER to the program to run it"
-        async with processors:
-            return await run(setup, image, plan, settings.firecracker if setup == "firecracker" else None)
+        firecracker = settings.firecracker if setup == "firecracker" else None
+        core = await free_cores.get()
+        try:
+            return await run(setup, image, plan, core, firecracker)
+        finally:
+            free_cores.put_nowait(core)
 
     outcomes = await asyncio.gather(*map(outcome, setups))
     for setup, result in zip(setups, outcomes, strict=True):
