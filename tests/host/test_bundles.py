@@ -138,3 +138,16 @@ async def test_a_restart_does_not_wait_for_a_build(open_manager, monkeypatch):
         await until(lambda: built)
         await host.restart(managed)
         assert managed.kernel.template.id == built[0].id != old
+
+
+async def test_a_suspend_that_a_release_had_to_wait_for_is_not_undone_by_the_next_host(hosts, fake):
+    managed = await create(hosts[0])
+    flushes = fake.steps["flush"]
+    fake.hold("flush")
+    suspending = asyncio.create_task(managed.kernel.suspend())
+    await until(lambda: fake.steps["flush"] > flushes)
+    releasing = asyncio.create_task(managed.release())
+    await asyncio.sleep(0)  # it now waits for its turn
+    fake.release("flush")
+    await asyncio.gather(suspending, releasing)
+    assert not manifest.read(managed.kernel.folder).interrupted

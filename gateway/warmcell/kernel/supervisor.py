@@ -30,6 +30,9 @@ class Supervisor:
         """Entered around each start and resume, so that a crowd of them can be made to queue."""
         return contextlib.nullcontext()
 
+    def on_interruption(self) -> None:
+        """Called before a release freezes work that was under way."""
+
     async def keep(self, snapshot: SnapshotInfo) -> None:
         """Called when it has a new snapshot, which is kept only if this succeeds."""
 

@@ -99,7 +99,7 @@ class ManagedKernel(Supervisor):
 
     async def release(self) -> str | None:
         """Leave the kernel on disk, and note who was waiting for it. If it loses its memory, say why."""
-        self.record.interrupted = self.kernel.state is State.RUNNING and self.kernel.in_use
+        self.record.interrupted = False
         self.record.listeners = self.connections.sessions
         loss = await self.kernel.release()
         if loss:
@@ -151,6 +151,9 @@ class ManagedKernel(Supervisor):
         if state is State.RUNNING:
             self._slept_since = None
         self._housekeeping.follow(state, self.record.policy.idle_suspend)
+
+    def on_interruption(self) -> None:
+        self.record.interrupted = True
 
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self.admission.starts.turn(self.record.owner)
