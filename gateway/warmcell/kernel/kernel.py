@@ -219,7 +219,7 @@ class Kernel(KernelStatus):
             loss = None
             try:
                 if self._state is State.RUNNING:
-                    if self.cell_turn.locked() or self._process.occupied:
+                    if self.has_work:
                         self._supervisor.on_interruption()
                     await self._suspend()
             except Exception as error:

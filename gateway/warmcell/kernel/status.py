@@ -91,8 +91,14 @@ class KernelStatus(Lifecycle):
         return bool(self._process.activity.working) or self._process.link.has_streams
 
     @property
+    def has_work(self) -> bool:
+        """Whether a cell, a request or a stream is under way."""
+        return self.cell_turn.locked() or self._process.occupied
+
+    @property
     def in_use(self) -> bool:
-        return self._lock.locked() or self.cell_turn.locked() or self._process.occupied
+        """Whether it has work, or is in a step of its lifecycle."""
+        return self._lock.locked() or self.has_work
 
     @property
     def last_seen(self) -> float:
