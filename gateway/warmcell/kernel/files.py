@@ -3,9 +3,11 @@
 Data moves a chunk at a time, and works while a cell is running.
 """
 
+import asyncio
 import contextlib
 import errno
 import secrets
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
 from typing import TypeVar
 
@@ -23,6 +25,8 @@ from warmcell_guest.shared.wire import FILE_CHUNK, Capability
 T = TypeVar("T")
 
 MAX_ENTRIES = 100_000
+
+_PIPELINE_DEPTH = 2
 
 
 async def changed(kernel: Kernel, since: str = "cell") -> list[Change]:
@@ -62,20 +66,13 @@ async def remove(kernel: Kernel, path: str) -> None:
 
 async def write(kernel: Kernel, path: str, chunks: AsyncIterable[bytes]) -> None:
     """Write a file, which appears whole and on the disk, or not at all."""
-    path, buffer = workspace.relative(path), bytearray()
+    path = workspace.relative(path)
     kernel.process.require_disk()
     async with _file_handle(kernel) as handle:
-
-        async def send() -> None:
-            await _call(kernel, path, calls.WriteFile(data=bytes(buffer[:FILE_CHUNK]), handle=handle))
-            del buffer[:FILE_CHUNK]
-
         await _call(kernel, path, calls.CreateFile(handle=handle))
-        async for data in chunks:
-            buffer += data
-            while len(buffer) >= FILE_CHUNK:
-                await send()
-        await send()
+        await _pipeline(
+            kernel, path, (calls.WriteFile(data=data, handle=handle) async for data in _even(chunks))
+        )
         await _call_durably(kernel, path, calls.PublishFile(handle=handle, path=path))
 
 
@@ -111,6 +108,33 @@ async def _file_handle(kernel: Kernel) -> AsyncIterator[int]:
     finally:
         with contextlib.suppress(WarmcellError):
             await aio.uninterrupted(kernel.call(calls.CloseFile(handle=handle)))
+
+
+async def _even(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """The same bytes, FILE_CHUNK at a time."""
+    buffer = bytearray()
+    async for data in chunks:
+        buffer += data
+        while len(buffer) >= FILE_CHUNK:
+            yield bytes(buffer[:FILE_CHUNK])
+            del buffer[:FILE_CHUNK]
+    if buffer:
+        yield bytes(buffer)
+
+
+async def _pipeline(kernel: Kernel, path: str, requests: AsyncIterable[calls.Call[None]]) -> None:
+    """Send each call while the agent works on the one before. They arrive, and are served, in order."""
+    under_way: deque[asyncio.Task[None]] = deque()
+    try:
+        async for request in requests:
+            if len(under_way) == _PIPELINE_DEPTH:
+                await under_way.popleft()
+            under_way.append(aio.spawn(_call(kernel, path, request), logged=False))
+        while under_way:
+            await under_way.popleft()
+    finally:
+        for call in under_way:
+            call.cancel()
 
 
 async def _call(kernel: Kernel, path: str, request: calls.Call[T]) -> T:

@@ -7,6 +7,7 @@ filter and only the environment and files that it is given. It dies with the thr
 import asyncio
 import contextlib
 import dataclasses
+import fcntl
 import json
 import os
 import shutil
@@ -269,10 +270,15 @@ def _is_root() -> bool:
     return os.geteuid() == 0
 
 
-def pipe(reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack) -> tuple[int, int]:
+def pipe(
+    reader_owner: contextlib.ExitStack, writer_owner: contextlib.ExitStack, *, capacity: int | None = None
+) -> tuple[int, int]:
     reader, writer = os.pipe()
     reader_owner.callback(os.close, reader)
     writer_owner.callback(os.close, writer)
+    if capacity:
+        with contextlib.suppress(OSError):  # a user may have only so much in pipes
+            fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, capacity)
     return reader, writer
 
 

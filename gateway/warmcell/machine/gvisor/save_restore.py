@@ -10,7 +10,6 @@ The pages come first since gVisor reads them from the start of whatever file it 
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import struct
@@ -52,9 +51,7 @@ def save(control: Control, layout: Layout, *, for_template: bool) -> Generator[E
     with contextlib.ExitStack() as ours:
         state, metadata = in_memory([], ours), in_memory([], ours)
         with contextlib.ExitStack() as theirs:
-            pages, their_pages = pipe(ours, theirs)
-            with contextlib.suppress(OSError):  # a user may have only so much in pipes
-                fcntl.fcntl(pages, fcntl.F_SETPIPE_SZ, MAX_EXTENT)
+            pages, their_pages = pipe(ours, theirs, capacity=MAX_EXTENT)
             call = control.send("containerManager.Checkpoint", _OPTIONS, [state, metadata, their_pages])
             ours.enter_context(call)
         yield from _extents(pages, 0, layout.span)
