@@ -1,6 +1,6 @@
 """KernelService and KernelHandle, which are all that the routes, the SDK and the provisioner know of kernels.
 
-Every implementation raises the same errors, and passes tests/service. Each is used from one event loop.
+Every implementation raises the same errors, and passes the same tests. Each is used from one event loop.
 """
 
 import abc

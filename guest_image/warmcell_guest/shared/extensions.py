@@ -6,7 +6,7 @@ EXIT_CODE = "application/vnd.warmcell.exit-code+json"
 
 WANTS_DATA = "warmcell.data"  # in a request's metadata, asks for the first two
 
-# See share.py.
+# See `agent.fs.share`.
 FILE_REQUEST, FILE_REPLY, FILES_WRITTEN = (
     "warmcell_file_request",
     "warmcell_file_reply",

@@ -6,7 +6,7 @@ DISKS = (6, 7)
 INITRD = 8
 
 MEMORY_TO_MAP = "/run/memory"  # the same file, read-only
-SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. See `heap` for why
+SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. `remap_heaps` says why
 IMPORTED_FROM = tuple(f"/usr{local}/lib/python3.13/" for local in ("", "/local"))
 VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
 
