@@ -133,11 +133,19 @@ class InputQuery(msgspec.Struct):
     close: bool = False  # stdin, after this
 
 
-class Refresh(msgspec.Struct, forbid_unknown_fields=True):
+class Project(msgspec.Struct, forbid_unknown_fields=True):
+    """Where a shared folder is on its client's host, and the notebook's folder from there."""
+
+    root: Folder
+    notebook_folder: Folder
+
+
+class Refresh(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """What has changed in a shared folder."""
 
     superseded: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # files that the kernel has too
     touched: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # folders that it has listed
+    project: Project | None = None  # for a kernel that may have started since it was last told
 
 
 class Usage(msgspec.Struct):

@@ -57,10 +57,12 @@ def _matching(pattern: re.Pattern[str], description: str) -> Callable[[object], 
     return parse
 
 
-def _list_of(item: Callable[[object], str]) -> Callable[[object], tuple[str, ...]]:
+def _list_of(
+    item: Callable[[object], str], tidy: Callable[[str], str] = lambda text: text.lower().rstrip("/")
+) -> Callable[[object], tuple[str, ...]]:
     def parse(value: object) -> tuple[str, ...]:
         items = value if isinstance(value, list | tuple) else str(value).replace(",", " ").split()
-        return tuple(item(one).lower().rstrip("/") for one in items)
+        return tuple(tidy(item(one)) for one in items)
 
     return parse
 
@@ -78,6 +80,10 @@ def _path(value: object) -> Path:
     return Path(os.path.expanduser(value)).absolute()
 
 
+def _project_root(value: object) -> str:
+    return str(value if value in ("auto", "notebook") else _path(value))
+
+
 def _setting(default: object, parse: Callable[[object], object], help: str, *, secret: bool = False) -> Any:
     factory = default if callable(default) else lambda: default
     return dataclasses.field(
@@ -89,6 +95,14 @@ _image_name = _matching(NAME, "a name of lower-case letters, digits, dots, dashe
 _url = _matching(re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?"), "like http://host:8888, with no token in it")
 _hosts = _list_of(_matching(re.compile(r"[\w.-]+"), "a list of host names, with no port"))
 _origins = _list_of(_matching(re.compile(r"[\w+-]+://[\w.:\[\]-]+/?"), "a list like https://app.example.com"))
+_variables = _list_of(
+    _matching(re.compile(r"[A-Za-z_]\w*"), "a list of variables' names, with no values"), str
+)
+_packages = _list_of(
+    _matching(
+        re.compile(r"\*|[A-Za-z0-9][A-Za-z0-9._-]*"), "a list of packages' names with no versions, or *"
+    )
+)
 _limit = _whole_number(0, 10**12 - 1)
 _token = _matching(re.compile(r"[!-~]+"), "printable ASCII with no spaces")
 _address = _matching(re.compile(r"[\w.:%-]+"), "an address, such as 127.0.0.1")
@@ -149,6 +163,14 @@ class Settings:
 
     workspace: str = _setting(
         "auto", _one_of("auto", "read", "write", "none"), "How a notebook's folder is shared with its kernel."
+    )
+    project_root: str = _setting(
+        "auto", _project_root, "The folder that is shared: auto, notebook (only its folder) or a path."
+    )
+    pass_env: tuple[str, ...] = _setting((), _variables, "The variables that a notebook's kernel is given.")
+    undo_mib: int = _setting(1024, _limit, "The most that is kept of files which kernels have overwritten.")
+    pip_allow: tuple[str, ...] = _setting(
+        (), _packages, "The packages that a cell's %pip install may fetch through the host; * is any."
     )
     given: frozenset[str] = frozenset()  # no setting, but the names of those that are not defaults
 

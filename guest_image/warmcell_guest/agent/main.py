@@ -55,7 +55,8 @@ class Agent:
         self._guest = GuestHandlers(
             platform, self._workload, workspace, files, self._processes, self._worker, self._to_kernel
         )
-        handlers = [self._guest, FileHandlers(platform, workspace, files), ProcessHandlers(self._processes)]
+        file_handlers = FileHandlers(platform, workspace, files, self._workload)
+        handlers = [self._guest, file_handlers, ProcessHandlers(self._processes)]
         self._dispatcher = Dispatcher(handlers, self._worker, partial(self._link.send, Lane.AGENT))
 
     def run(self) -> None:

@@ -62,12 +62,20 @@ class Workload:
 
     def run_hook(self, hook: str, identity: dict[str, object] | None = None) -> None:
         """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
+        self._ask({"hook": hook, "identity": identity})
+
+    def enter_project(self, root: str, notebook_folder: str) -> None:
+        """Have the kernel process move there. Both paths are absolute."""
+        self._ask({"hook": "open_project", "project": {"root": root, "notebook_folder": notebook_folder}})
+
+    def _ask(self, request: dict[str, object]) -> None:
         if select.select([self._hook], [], [], 0)[0]:
             self._hook.recv(4096)  # an answer that came too late
-        self._hook.sendall(json.dumps({"hook": hook, "identity": identity}).encode() + b"\n")
+        self._hook.sendall(json.dumps(request).encode() + b"\n")
         answer = self._hook.recv(4096)
         if answer != b"ok":
-            raise OSError(0, f"the `{hook}` step failed in the kernel: {answer.decode(errors='replace')}")
+            cause = answer.decode(errors="replace")
+            raise OSError(0, f"the `{request['hook']}` step failed in the kernel: {cause}")
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):

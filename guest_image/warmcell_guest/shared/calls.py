@@ -17,6 +17,7 @@ from warmcell_guest.shared.wire import Capability
 R = TypeVar("R")
 
 MAX_PROCESSES = 64  # that the agent has on record. One that has ended makes way for a new one
+REMOVED = -1  # as a ChangedFile's size
 
 # A record of a process's output: its channel, its offset in all of the output, and the length of its data.
 OUTPUT_RECORD = struct.Struct("!BQI")
@@ -69,9 +70,16 @@ class FileInfo(TypedDict):
     modified: float
 
 
+class Project(TypedDict):
+    """Where a client's shared folder is, and the notebook in it."""
+
+    root: str  # its absolute path on the client's host
+    notebook_folder: str  # from there; "" for the root itself
+
+
 class ChangedFile(NamedTuple):
     path: str
-    size: int
+    size: int  # REMOVED for a name that has gone, which only the client of a Project is told of
     modified_ns: int
 
 
@@ -169,6 +177,15 @@ class Refresh(Call[None], name="refresh"):
 
     superseded: list[str]
     touched: list[str]
+
+
+class OpenProject(Call[None], name="open_project", needs=Capability.PROJECTS):
+    """Show the shared folder at its own path, and move the kernel into it. A second call does nothing.
+
+    From here on, the paths in calls are from the project's root.
+    """
+
+    project: Project
 
 
 class ListFiles(Call[list[FileInfo]], name="list_files"):

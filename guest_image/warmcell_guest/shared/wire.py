@@ -49,6 +49,7 @@ class Capability(enum.StrEnum):
     DURABLE_FILES = "durable-files"  # an upload or a removal is on the disk when it is answered
     STREAMS = "streams"
     PROCESSES = "processes"
+    PROJECTS = "projects"
 
 
 class Lane(enum.IntEnum):

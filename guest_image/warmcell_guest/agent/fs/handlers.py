@@ -6,11 +6,15 @@ from warmcell_guest.agent.dispatch import serves
 from warmcell_guest.agent.fs.files import FileAccess
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform
+from warmcell_guest.agent.workload import Workload
 from warmcell_guest.shared import calls
 
 
 class FileHandlers:
-    def __init__(self, platform: Platform, workspace: Workspace, files: FileAccess) -> None:
+    def __init__(
+        self, platform: Platform, workspace: Workspace, files: FileAccess, workload: Workload
+    ) -> None:
+        self._workload = workload
         self._platform = platform
         self._workspace = workspace
         self._files = files
