@@ -6,9 +6,8 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from warmcell._util import aio, text
@@ -17,8 +16,7 @@ from warmcell.errors import BuildError, HostError
 SUITE = "trixie"
 PYTHON = "3.13"  # that suite's
 ARCHIVES = "var/cache/apt/archives"
-
-_PLATFORM = "x86_64-manylinux_2_40"
+SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
 
 
 def check_tools() -> None:
@@ -34,7 +32,7 @@ async def debian(packages: Sequence[str], tree: Path) -> dict[str, str]:
     check_tools()
     options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=cleanup/apt"]
     includes = [f"--include={package}" for package in packages]
-    await _run(["mmdebstrap", *options, "--aptopt=Acquire::Retries 3", *includes, SUITE, str(tree)])
+    await run(["mmdebstrap", *options, "--aptopt=Acquire::Retries 3", *includes, SUITE, str(tree)])
     # These describe the host or its mirror, and an image must not.
     for name in ("etc/hostname", "etc/resolv.conf", "etc/fstab", "etc/apt/sources.list"):
         (tree / name).unlink(missing_ok=True)
@@ -45,27 +43,34 @@ async def debian(packages: Sequence[str], tree: Path) -> dict[str, str]:
     return {name: version for name, version, _ in sorted(names)}
 
 
-async def wheels(requirements: Path, target: Path) -> dict[str, str]:
-    """Install wheels for the guest's Python into `target`, and return the version of each."""
-    import uv
-
-    await _run(
-        [
-            *(uv.find_uv_bin(), "pip", "install", "--quiet", "--link-mode=copy", "--only-binary=:all:"),
-            *(f"--python-version={PYTHON}", f"--python-platform={_PLATFORM}", f"--python={sys.executable}"),
-            *(f"--target={target}", f"--requirements={requirements}"),
-        ]
-    )
-    return dict(sorted(path.stem.partition("-")[::2] for path in target.glob("*.dist-info")))
+async def debian_usr(packages: Sequence[str], folder: Path, *keep: str) -> dict[str, str]:
+    """Like `debian`, but only /usr and the files that match `keep` are left in `folder`."""
+    tree = folder / "tree"
+    versions = await debian(packages, tree)
+    for path in (tree / "usr", *(path for pattern in keep for path in tree.glob(pattern))):
+        path.rename(folder / path.name)
+    shutil.rmtree(tree)
+    for unused in ("doc", "locale", "man", "info"):
+        shutil.rmtree(folder / "usr/share" / unused, ignore_errors=True)
+    return versions
 
 
-async def _run(argv: Sequence[str]) -> None:
+async def run(
+    argv: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: Path = Path("/"),
+    descriptors: Sequence[int] = (),
+) -> None:
+    """Run one of the host's programs. If this is cancelled, it ends with all that it has started."""
     process = await asyncio.create_subprocess_exec(
         *argv,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        cwd="/",  # a project in the user's folder must not configure uv
+        pass_fds=descriptors,
+        env=env,
+        cwd=cwd,
         umask=0o022,
         start_new_session=True,
     )

@@ -12,7 +12,7 @@ from warmcell.machine import registry
 from warmcell.storage import pins
 from warmcell.storage.artifacts import Artifact, ArtifactStore, digest
 
-_KINDS = ("templates", "images", "roots", "tools", "vmms")
+_KINDS = ("templates", "images", "roots", "tools", "vmms", "builders")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """The guest's root file system: Debian and wheels, installed in a jail and packed as EROFS."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
 from warmcell._util import aio
-from warmcell.image import fetch, toolchain
+from warmcell.image import fetch, source_builds, toolchain, uv_install
 from warmcell.image.recipe import Recipe, check_files, files_of
 from warmcell.machine import jail
 from warmcell.storage.artifacts import Artifact, Metadata, Progress
@@ -24,7 +23,7 @@ _DEBIAN = (
     "tzdata",
 )
 _PYTHON = (f"ipykernel{ANY_IPYKERNEL}", "pip")
-_SITE = f"usr/local/lib/python{fetch.PYTHON}/dist-packages"
+_SITE = fetch.SITE
 
 # Everything is unpacked already, so the packages' scripts find what they depend on in any order.
 _INSTALL = rf"""
@@ -84,10 +83,10 @@ async def build(recipe: Recipe, tools: Artifact, staging: Path, progress: Progre
     # The cap is not among the inputs, so that moving it downloads nothing. The guest checks it as it boots.
     cap = [] if recipe.stock_kernel else [f"ipykernel{TESTED_IPYKERNEL}"]
     requirements.write_text("\n".join([recipe.requirements, *recipe.python, *_PYTHON, *cap, ""]))
-    python = await fetch.wheels(requirements, wheels)
+    builder = source_builds.Builder(tools.home, recipe.debian, progress)
+    found = await uv_install.run([f"--requirements={requirements}"], wheels, tools.home, build=builder.build)
+    python = {one.name: one.version for one in found.values()}
     requirements.unlink()
-    for script in (wheels / "bin").iterdir():
-        _point_at_guest_python(script)
 
     progress("Fetching Debian")
     pinned = {name.partition("=")[0] for name in recipe.debian}
@@ -118,10 +117,3 @@ def _stage_files(recipe: Recipe, folder: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
         target.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
-
-
-def _point_at_guest_python(script: Path) -> None:
-    """uv starts a script with the host's interpreter: on one line, or on three if its path is awkward."""
-    shebang = re.compile(rb"\A#!(/bin/sh\n'''exec'.*\n' '''|.*python.*)\n")
-    if script.is_file() and not script.is_symlink():
-        script.write_bytes(shebang.sub(b"#!/usr/bin/python3\n", script.read_bytes()))

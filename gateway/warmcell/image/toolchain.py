@@ -3,7 +3,6 @@
 So every host runs the same VMM, and upgrading the host cannot strand a suspended kernel.
 """
 
-import shutil
 import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,14 +34,9 @@ async def obtain(home: Path, progress: Progress, *, fresh: bool = False) -> Arti
     async def build(staging: Path) -> Metadata:
         await jail.probe()  # before the download, so that a host that cannot work says so at once
         progress("Fetching QEMU, gVisor and Linux")
-        tree = staging / "tree"
-        versions = await fetch.debian(PACKAGES, tree)
-        next(tree.glob("boot/vmlinuz-*")).rename(staging / "vmlinuz")
+        versions = await fetch.debian_usr(PACKAGES, staging, "boot/vmlinuz-*")
+        next(staging.glob("vmlinuz-*")).rename(staging / "vmlinuz")
         (staging / "vmlinux").write_bytes(_unpack_linux((staging / "vmlinuz").read_bytes()))
-        (tree / "usr").rename(staging / "usr")
-        shutil.rmtree(tree)
-        for unused in ("doc", "locale", "man", "info"):
-            shutil.rmtree(staging / "usr/share" / unused, ignore_errors=True)
         return {"debian": versions}
 
     return await ArtifactStore(home, "tools").obtain(_INPUTS, build, progress, fresh=fresh)

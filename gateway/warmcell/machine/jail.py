@@ -214,15 +214,16 @@ class Jail:
         del self._log[:-MAX_LOG]
 
 
-async def run(argv: Sequence[str], confinement: Confinement) -> None:
-    """Run one step of a build."""
+async def run(argv: Sequence[str], confinement: Confinement, name: str = "") -> None:
+    """Run one step of a build. An error calls it `name`, or else by its program."""
     jail = await Jail.start(argv, confinement)
     try:
         code = await jail.wait()
         if code:
             if jail.log.startswith("bwrap:"):
                 raise refusal(jail.last_words())
-            raise BuildError(f"{Path(argv[0]).name} failed with status {code}:\n{jail.last_words(25)}")
+            name = name or Path(argv[0]).name
+            raise BuildError(f"{name} failed with status {code}:\n{jail.last_words(25)}")
     finally:
         await jail.kill()
 
