@@ -67,13 +67,19 @@ async def remove(kernel: Kernel, path: str) -> None:
 async def write(kernel: Kernel, path: str, chunks: AsyncIterable[bytes]) -> None:
     """Write a file, which appears whole and on the disk, or not at all."""
     path = workspace.relative(path)
+    with _about(path):
+        async with upload(kernel, chunks) as handle:
+            await _call_durably(kernel, path, calls.PublishFile(handle=handle, path=path))
+
+
+@contextlib.asynccontextmanager
+async def upload(kernel: Kernel, chunks: AsyncIterable[bytes]) -> AsyncIterator[int]:
+    """The agent's handle for a file that has these bytes and no name. It goes when the block ends."""
     kernel.process.require_disk()
     async with _file_handle(kernel) as handle:
-        await _call(kernel, path, calls.CreateFile(handle=handle))
-        await _pipeline(
-            kernel, path, (calls.WriteFile(data=data, handle=handle) async for data in _even(chunks))
-        )
-        await _call_durably(kernel, path, calls.PublishFile(handle=handle, path=path))
+        await kernel.call(calls.CreateFile(handle=handle))
+        await _pipeline(kernel, (calls.WriteFile(data=data, handle=handle) async for data in _even(chunks)))
+        yield handle
 
 
 @contextlib.asynccontextmanager
@@ -122,14 +128,14 @@ async def _even(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         yield bytes(buffer)
 
 
-async def _pipeline(kernel: Kernel, path: str, requests: AsyncIterable[calls.Call[None]]) -> None:
+async def _pipeline(kernel: Kernel, requests: AsyncIterable[calls.Call[None]]) -> None:
     """Send each call while the agent works on the one before. They arrive, and are served, in order."""
     under_way: deque[asyncio.Task[None]] = deque()
     try:
         async for request in requests:
             if len(under_way) == _PIPELINE_DEPTH:
                 await under_way.popleft()
-            under_way.append(aio.spawn(_call(kernel, path, request), logged=False))
+            under_way.append(aio.spawn(kernel.call(request), logged=False))
         while under_way:
             await under_way.popleft()
     finally:
