@@ -133,6 +133,31 @@ class InputQuery(msgspec.Struct):
     close: bool = False  # stdin, after this
 
 
+class Packages(msgspec.Struct, forbid_unknown_fields=True):
+    """Python packages, each a name with any extras and versions: no URL, path or option."""
+
+    packages: list[Label]
+
+
+class Installation(msgspec.Struct):
+    """What an install has changed. All is empty if the kernel had what was asked for."""
+
+    installed: dict[str, str] = {}  # each package's version, with those of what it needed
+    replaced: dict[str, str] = {}  # the version that some of them had before
+    needs_restart: list[str] = []  # those of them that the kernel had imported, and still runs as they were
+
+    def __str__(self) -> str:
+        if not self.installed:
+            return "Nothing to install: the kernel has all that was asked for."
+        lines = [f"Successfully installed {' '.join(map('-'.join, self.installed.items()))}"]
+        for name in self.needs_restart:
+            lines.append(
+                f"The kernel has already imported {name} {self.replaced[name]}: "
+                f"restart it to use {self.installed[name]}."
+            )
+        return "\n".join(lines)
+
+
 class Project(msgspec.Struct, forbid_unknown_fields=True):
     """Where a shared folder is on its client's host, and the notebook's folder from there."""
 

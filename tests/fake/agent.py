@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import json
+import io
 import os
 import pickle
 import signal
+import tarfile
 import time
 
 from fake.processes import Processes
@@ -27,6 +29,7 @@ class Agent:
         self.python = Python(self)
         self.processes = Processes()
         self.files = {}
+        self.packages = {}
         self.hostname = None
         self.calls = []
         self._disk = 0  # the one that it has mounted
@@ -174,6 +177,17 @@ class Agent:
         self._file(path)
         del self.files[path]
         self._sync_if_new()
+
+    def on_list_packages(self):
+        return self.packages
+
+    def on_install_packages(self, handle):
+        if handle not in self._open:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        with tarfile.open(fileobj=io.BytesIO(self._open[handle])) as tar:
+            names = [name.removesuffix(".dist-info") for name in tar.getnames() if name.endswith(".dist-info")]
+        self.packages |= dict(name.split("-") for name in names)
+        return {"preloaded": [], "imported": []}
 
     def _sync_if_new(self):
         if not self.is_old:

@@ -35,6 +35,7 @@ TABLE = {
     ("POST", f"{K}/shutdown"): (204, 404, 204, 204, 404),
     ("POST", f"{K}/signal"): (204, 404, 204, 204, 404),
     ("POST", f"{K}/commands"): (200, 404, 200, 200, 404),
+    ("POST", f"{K}/packages"): (400, 404, 400, 400, 404),  # the caller is let in, and names a path
     ("GET", f"{K}/processes"): (200, 404, 200, 200, 404),
     ("POST", f"{K}/processes"): (201, 404, 201, 201, 404),
     ("GET", P): (200, 404, 200, 200, 404),
@@ -113,6 +114,7 @@ def call(caller, method, url, kernel):
         "execute": {"code": "1"},
         "commands": {"command": "true"},
         "processes": {"command": "true"},
+        "packages": {"packages": ["./a.whl"]},
         "signal": {"number": 18},
         "checkpoints": {"name": "c"},
         "sessions": {"path": "b", "kernel": {"id": kernel[13:]}},

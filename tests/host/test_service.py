@@ -7,7 +7,7 @@ import pytest
 
 from helpers import DEADLINE
 from warmcell import errors
-from warmcell.models import Cell, Command, KernelChoice, NewFork, NewKernel, NewProcess, SessionFields
+from warmcell.models import Cell, Command, KernelChoice, NewFork, NewKernel, NewProcess, Packages, SessionFields
 from warmcell.protocol.message import Message
 from warmcell.service.http.service import HttpService
 from warmcell.service.local import embedded
@@ -158,6 +158,7 @@ REFUSALS = {
     "a checkpoint's name": (errors.InvalidInput, lambda _, handle: handle.checkpoint("/")),
     "no 'nope' in /workspace": (errors.NotFound, lambda _, handle: handle.remove_file("nope")),
     "is not in /workspace": (errors.InvalidInput, lambda _, handle: handle.write_file("../x", pieces())),
+    "not a package's name": (errors.InvalidInput, lambda _, handle: handle.install(Packages(["/etc"]))),
     "no process 'nope'": (errors.NotFound, lambda _, handle: handle.signal_process("nope", 9)),
 }
 

@@ -1,4 +1,4 @@
-"""warmcell list, suspend, resume and stop: a gateway's kernels."""
+"""warmcell list, install, suspend, resume and stop: a gateway's kernels."""
 
 from typing import TYPE_CHECKING
 
@@ -6,10 +6,10 @@ import click
 
 from warmcell.cli.common import json_flag, print_json, print_table, run_async, setting_flags, settings_from
 from warmcell.errors import InvalidInput
-from warmcell.models import KernelModel
+from warmcell.models import Installation, KernelModel, Packages
 
 if TYPE_CHECKING:
-    from warmcell.service import KernelService
+    from warmcell.service import KernelHandle, KernelService
 
 
 def _service(flags: dict[str, object]) -> "KernelService":
@@ -17,6 +17,15 @@ def _service(flags: dict[str, object]) -> "KernelService":
 
     settings = settings_from(flags)
     return HttpService(settings.url or settings.served_at(settings.port), settings.token)
+
+
+async def _find(id: str, flags: dict[str, object]) -> "KernelHandle":
+    """The kernel whose id starts with that."""
+    service = _service(flags)
+    matches = [kernel.id for kernel in await service.kernels() if kernel.id.startswith(id)]
+    if len(matches) > 1 or not id:
+        raise InvalidInput(f"{len(matches)} kernels have an id that starts with {id!r}; give more of it")
+    return await service.get(matches[0] if matches else id)
 
 
 @click.command("list")
@@ -39,6 +48,21 @@ def _row(kernel: KernelModel) -> tuple[str, ...]:
     return kernel.id, about.owner, about.image, state, *used, expires
 
 
+@click.command()
+@click.argument("id")
+@click.argument("packages", metavar="PKG...", nargs=-1, required=True)
+@json_flag
+@setting_flags("url", "token")
+def install(id: str, packages: tuple[str, ...], as_json: bool, **flags: object) -> None:
+    """Add Python packages to a gateway's running kernel. The start of its ID is enough."""
+
+    async def act() -> Installation:
+        async with await _find(id, flags) as handle:
+            return await handle.install(Packages(list(packages)))
+
+    (print_json if as_json else click.echo)(run_async(act()))
+
+
 def _command(name: str, help: str) -> click.Command:
     @click.command(name, help=f"{help} The start of its ID is enough.")
     @click.argument("id")
@@ -46,13 +70,7 @@ def _command(name: str, help: str) -> click.Command:
     @setting_flags("url", "token")
     def command(id: str, as_json: bool, **flags: object) -> None:
         async def act() -> tuple[str, KernelModel | None]:
-            service = _service(flags)
-            matches = [kernel.id for kernel in await service.kernels() if kernel.id.startswith(id)]
-            if len(matches) > 1 or not id:
-                raise InvalidInput(
-                    f"{len(matches)} kernels have an id that starts with {id!r}; give more of it"
-                )
-            async with await service.get(matches[0] if matches else id) as handle:
+            async with await _find(id, flags) as handle:
                 await {"suspend": handle.suspend, "resume": handle.resume, "stop": handle.remove}[name]()
                 return handle.id, None if name == "stop" else await handle.describe()
 
@@ -67,6 +85,7 @@ def _command(name: str, help: str) -> click.Command:
 
 COMMANDS = (
     list_kernels,
+    install,
     _command("suspend", "Write a gateway's kernel to disk, and end its VM."),
     _command("resume", "Wake a gateway's kernel."),
     _command("stop", "Stop a gateway's kernel, and remove its files."),

@@ -68,6 +68,7 @@ class KernelProcess:
     ) -> None:
         """With a `snapshot`, the process is suspended. Otherwise it has yet to begin."""
         self.link = Link(self._cpu_seconds, lambda: bool(self.waiting_for))
+        self.link.on_stream = supervisor.on_stream
         self.activity = Activity(lambda seconds: supervisor.observe("execute", seconds))
         self.messages = MessageFactory(template.kernel_info)
         self.machine: Machine | None = None

@@ -31,6 +31,7 @@ class KernelStatus(Lifecycle):
         self.folder: Final = folder
         self.cell_turn: Final = asyncio.Lock()  # for callers that want their cells to run one at a time
         self.command_turn: Final = asyncio.Semaphore(MAX_COMMANDS)
+        self.install_turn: Final = asyncio.Lock()
         self._template = template
         self._memory_lost = False
         self._interrupts = 0
@@ -92,8 +93,8 @@ class KernelStatus(Lifecycle):
 
     @property
     def has_work(self) -> bool:
-        """Whether a cell, a request or a stream is under way."""
-        return self.cell_turn.locked() or self._process.occupied
+        """Whether a cell, an install, a request or a stream is under way."""
+        return self.cell_turn.locked() or self.install_turn.locked() or self._process.occupied
 
     @property
     def in_use(self) -> bool:

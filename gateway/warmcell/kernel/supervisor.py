@@ -10,6 +10,7 @@ from warmcell._util import aio
 from warmcell.bundle.layout import SnapshotInfo
 from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
+from warmcell.link.stream import Stream
 
 
 class Supervisor:
@@ -25,6 +26,10 @@ class Supervisor:
 
     def on_move(self, state: State) -> None:
         """Called after each change of its state."""
+
+    def on_stream(self, stream: Stream) -> None:
+        """Called with each stream that its guest opens, to serve and close."""
+        stream.refuse()
 
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Entered around each start and resume, so that a crowd of them can be made to queue."""

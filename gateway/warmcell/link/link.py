@@ -81,7 +81,7 @@ class Link(asyncio.Protocol):
         self.fault: str | None = None
         self.exit: Exit | None = None  # how ipykernel ended, once it has
         self.changes = aio.Notifier()
-        self.on_stream: Callable[[Stream], None] = _refuse  # takes over each that the guest opens
+        self.on_stream: Callable[[Stream], None] = Stream.refuse  # takes over each that the guest opens
         self._cpu_seconds = cpu_seconds
         self._is_paused = is_paused
         self._endpoint = wire.Endpoint(host=True)
@@ -335,7 +335,3 @@ class Link(asyncio.Protocol):
 def _result_type(call: Any) -> Any:
     [shape] = get_args(call.__orig_bases__[0])
     return None if shape is NoneType else shape
-
-
-def _refuse(stream: Stream) -> None:
-    stream.close(Reset(errno.ECONNREFUSED, "nothing on the host takes this stream"))

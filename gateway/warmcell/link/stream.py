@@ -1,5 +1,6 @@
 """The host's end of one of the Link's streams, for asyncio. See `warmcell_guest.shared.streams`."""
 
+import errno
 from collections.abc import Callable
 from typing import Self
 
@@ -71,6 +72,13 @@ class Stream:
     def write_eof(self) -> None:
         self._end.write_eof()
         self._flush()
+
+    async def wait_reset(self) -> None:
+        """Wait until the guest has closed it, or the Link has been paused or broken."""
+        await self._changes.until(lambda: self._end.reset)
+
+    def refuse(self, reason: str = "nothing on the host takes this stream") -> None:
+        self.close(Reset(errno.ECONNREFUSED, reason))
 
     def close(self, reset: Reset = streams.CLOSED) -> None:
         self._end.close(reset)

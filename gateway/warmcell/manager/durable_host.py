@@ -35,6 +35,7 @@ class Bundle(NamedTuple):
 
 class DurableHost(HostKernels):
     _store: DurableStore
+    _is_gateway = True
     _has_loaded_all = False
 
     async def load(self) -> None:

@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 class HostKernels:
     """The kernels that this process runs, under one set of limits."""
 
+    _is_gateway = False  # whether a command in another process can reach them
+
     def __init__(self, settings: Settings, store: Store, observer: Observer | None = None) -> None:
         self.settings = settings
         self.kernels: dict[str, ManagedKernel] = {}
@@ -55,7 +57,7 @@ class HostKernels:
     async def create(
         self, owner: str, image: str, wanted: NewKernel, settings: Settings | None = None
     ) -> ManagedKernel:
-        """Start a kernel. `settings` choose its backend, size and policy, in the place of the host's."""
+        """Start a kernel. `settings` choose its backend, size, policy and `pip_allow`, not the host's."""
         settings = settings or self.settings
         granted = policy.grant(settings, wanted)
         share_with = subscribers.id_for(wanted.share_with).decode() if wanted.share_with else None
@@ -68,6 +70,7 @@ class HostKernels:
             self._observer.on_create(was_spare=bool(spare))
             async with self._joining(spare or self._new_kernel(template)) as managed:
                 managed.assign(owner, granted, wanted.env or {}, share_with, auto_restart=wanted.auto_restart)
+                managed.pip.allowed = settings.pip_allow
                 await managed.kernel.start()
                 await managed.save()
         return managed
@@ -79,6 +82,7 @@ class HostKernels:
         with self._place_for(owner):
             async with self._joining(self._new_kernel(parent.kernel.template)) as child:
                 child.assign(owner, granted, parent.kernel.env)
+                child.pip.allowed = parent.pip.allowed
                 async with self.admission.copying(child):
                     snapshot = await parent.kernel.copy_to(child.kernel.folder, child.kernel.key, renewal)
                     if child.kernel.template.id != parent.kernel.template.id:
@@ -157,7 +161,9 @@ class HostKernels:
     def _manage(
         self, record: Record, template: Template, key: DataKey, env: Mapping[str, str]
     ) -> ManagedKernel:
-        return ManagedKernel(record, template, key, env, self._store, self.admission, self._observer)
+        managed = ManagedKernel(record, template, key, env, self._store, self.admission, self._observer)
+        managed.pip.allowed, managed.pip.is_on_gateway = self.settings.pip_allow, self._is_gateway
+        return managed
 
     def _add(self, managed: ManagedKernel) -> None:
         self.kernels[managed.record.id] = managed

@@ -17,10 +17,12 @@ from warmcell.image.template import Template
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 from warmcell.kernel.supervisor import Supervisor
+from warmcell.link.stream import Stream
 from warmcell.manager.admission import Admission
 from warmcell.manager.connections import Connections
 from warmcell.manager.housekeeping import Housekeeping
 from warmcell.manager.observer import Observer
+from warmcell.manager.pip_requests import PipRequests
 from warmcell.manager.store import Store
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class ManagedKernel(Supervisor):
             template, env=env, share_with=record.share_with, key=key, folder=folder, supervisor=self
         )
         self.connections = Connections(self.kernel)
+        self.pip = PipRequests(self.kernel, record, observer)
         self._housekeeping = Housekeeping(self.kernel)
         self._store = store
         self._observer = observer
@@ -151,6 +154,9 @@ class ManagedKernel(Supervisor):
         if state is State.RUNNING:
             self._slept_since = None
         self._housekeeping.follow(state, self.record.policy.idle_suspend)
+
+    def on_stream(self, stream: Stream) -> None:
+        self.pip.serve(stream)
 
     def on_interruption(self) -> None:
         self.record.interrupted = True

@@ -14,3 +14,6 @@ class Observer:
 
     def on_expiry(self, record: Record) -> None:
         """Called as a kernel is removed by its policy."""
+
+    def on_pip_request(self, record: Record, packages: list[str], outcome: str) -> None:
+        """Called once a cell's request for packages is refused, failed, cancelled or installed."""

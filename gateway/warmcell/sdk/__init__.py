@@ -1,7 +1,7 @@
 """A safe, stateful Python for a program to use: on this host, or on a gateway."""
 
 from warmcell.execution import Chart, Column, CommandResult, Error, Execution, Result, Series, Table
-from warmcell.models import CheckpointModel, Details, KernelModel, ProcessModel, Usage
+from warmcell.models import CheckpointModel, Details, Installation, KernelModel, ProcessModel, Usage
 from warmcell.sdk.blocking import Files, Process, Sandbox, run
 from warmcell.sdk.files import AsyncFiles
 from warmcell.sdk.process import AsyncProcess
@@ -21,6 +21,7 @@ __all__ = [
     "Error",
     "Execution",
     "Files",
+    "Installation",
     "KernelModel",
     "Process",
     "ProcessModel",

@@ -99,6 +99,7 @@ class Sandbox(Facade[AsyncSandbox]):
     info = blocking(AsyncSandbox.info)
     run = blocking(AsyncSandbox.run)
     shell = blocking(AsyncSandbox.shell)
+    install = blocking(AsyncSandbox.install)
     put_dataframe = blocking(AsyncSandbox.put_dataframe)
     get_dataframe = blocking(AsyncSandbox.get_dataframe)
     checkpoint = blocking(AsyncSandbox.checkpoint)

@@ -20,10 +20,12 @@ from warmcell.models import (
     Cell,
     CheckpointModel,
     Command,
+    Installation,
     KernelModel,
     NewFork,
     NewKernel,
     NewProcess,
+    Packages,
     PolicyOptions,
 )
 from warmcell.protocol import kernelspec
@@ -175,6 +177,18 @@ class AsyncSandbox:
     async def processes(self) -> list[AsyncProcess]:
         """What `start` has started, for any client: those that run, and the latest that have ended."""
         return [AsyncProcess(self._started, model) for model in await (await self._started()).processes()]
+
+    @on_background
+    async def install(self, *packages: str) -> Installation:
+        """Add Python packages, such as "docopt==0.6.2", and keep the variables. The host fetches them.
+
+        All go in, or none. If one replaces what the kernel has imported, it is in `needs_restart`.
+        """
+        wanted = checked(Packages, packages=packages)
+        installation = await (await self._started()).install(wanted)
+        if installation.needs_restart:
+            log.warning("%s", installation)
+        return installation
 
     @on_background
     async def put_dataframe(self, name: str, frame: "pandas.DataFrame") -> None:

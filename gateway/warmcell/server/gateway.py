@@ -51,6 +51,9 @@ class _Recorder(Observer):
     def on_expiry(self, record: Record) -> None:
         self.audit.record("expire", record.id, owner=record.owner)
 
+    def on_pip_request(self, record: Record, packages: list[str], outcome: str) -> None:
+        self.audit.record("pip install", record.id, owner=record.owner, packages=packages, outcome=outcome)
+
 
 @contextlib.asynccontextmanager
 async def open_gateway(settings: Settings, admin_token: str) -> AsyncIterator[Gateway]:

@@ -16,11 +16,13 @@ from warmcell.models import (
     Cell,
     CheckpointModel,
     Command,
+    Installation,
     KernelModel,
     NewFork,
     NewKernel,
     NewProcess,
     OutputSink,
+    Packages,
     ProcessModel,
     Refresh,
     SessionFields,
@@ -171,6 +173,12 @@ class KernelHandle(abc.ABC):
     @abc.abstractmethod
     async def take_changes(self) -> list[Change]:
         """The next of the files that it has written since the last call."""
+
+    # Packages
+
+    @abc.abstractmethod
+    async def install(self, wanted: Packages) -> Installation:
+        """Add Python packages to the running kernel, with what they need: all of them, or none."""
 
     # Processes
 

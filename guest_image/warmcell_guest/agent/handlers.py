@@ -8,9 +8,10 @@ from warmcell_guest.agent import system
 from warmcell_guest.agent.dispatch import serves
 from warmcell_guest.agent.fs.files import FileAccess
 from warmcell_guest.agent.fs.workspace import Workspace
+from warmcell_guest.agent.packages.handlers import PackageHandlers
 from warmcell_guest.agent.platforms import Platform
 from warmcell_guest.agent.processes.table import ProcessTable
-from warmcell_guest.agent.worker import Worker
+from warmcell_guest.agent.worker import Worker, attempt
 from warmcell_guest.agent.workload import Workload
 from warmcell_guest.common import immortalize, options
 from warmcell_guest.shared import calls
@@ -35,6 +36,7 @@ class GuestHandlers:
         workspace: Workspace,
         files: FileAccess,
         processes: ProcessTable,
+        packages: PackageHandlers,
         worker: Worker,
         to_kernel: Callable[[Lane, Parts], None],
     ) -> None:
@@ -45,6 +47,7 @@ class GuestHandlers:
         self._workspace = workspace
         self._files = files
         self._processes = processes
+        self._packages = packages
         self._worker = worker
         self._to_kernel = to_kernel
 
@@ -75,6 +78,7 @@ class GuestHandlers:
             hook, {"session": session, "env": env, "keep_random_state": keep_random_state}
         )
         if used_disk:
+            attempt(self._packages.restore)  # or a bad package could keep the user from their files
             self._worker.submit(self._workspace.scan)  # the start does not wait for it
 
     @serves(calls.RunHook)

@@ -21,6 +21,8 @@ from warmcell_guest.agent.fs.files import FileAccess
 from warmcell_guest.agent.fs.handlers import FileHandlers
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.handlers import GuestHandlers
+from warmcell_guest.agent.packages.handlers import PackageHandlers
+from warmcell_guest.agent.packages.relay import PipRelay
 from warmcell_guest.agent.platforms import Platform
 from warmcell_guest.agent.processes.handlers import ProcessHandlers
 from warmcell_guest.agent.processes.table import ProcessTable
@@ -52,11 +54,13 @@ class Agent:
         self._unwritten = b""
         self._processes = ProcessTable(platform.group)
         files = FileAccess(platform, workspace)
+        packages = PackageHandlers(platform, workspace, files, self._workload)
+        self._pip = PipRelay(self._link.streams, self._worker, packages.mount)
         self._guest = GuestHandlers(
-            platform, self._workload, workspace, files, self._processes, self._worker, self._to_kernel
+            platform, self._workload, workspace, files, self._processes, packages, self._worker, self._to_kernel
         )
         file_handlers = FileHandlers(platform, workspace, files, self._workload)
-        handlers = [self._guest, file_handlers, ProcessHandlers(self._processes)]
+        handlers = [self._guest, file_handlers, packages, ProcessHandlers(self._processes)]
         self._dispatcher = Dispatcher(handlers, self._worker, partial(self._link.send, Lane.AGENT))
 
     def run(self) -> None:
@@ -68,6 +72,8 @@ class Agent:
                 self._dispatcher.accept(self._link.streams.incoming.popleft())
             if self._processes:
                 attempt(self._processes.pump)
+            if self._pip:
+                attempt(self._pip.pump)
             while self._share.outbox:
                 self._link.send(Lane.STDIN, self._share.outbox.pop(0))
             self._write()
@@ -76,6 +82,8 @@ class Agent:
         """Wait until something is ready, and see to all that is."""
         interests, timeout_ms = self._interests(), -1
         pipes, blocked = self._processes.interests() if self._processes else ({}, [])
+        of_pip = self._pip.descriptors()
+        interests += [(descriptor, _READABLE) for descriptor in of_pip]
         if self._processes:
             interests += [(pipe, _READABLE) for pipe in pipes] + [(pipe, _WRITABLE) for pipe in blocked]
             if self._processes.deadline < math.inf:
@@ -92,6 +100,8 @@ class Agent:
                 self._worker.run_posted()
             elif source == self._share.descriptor:
                 attempt(self._share.serve)
+            elif source in of_pip:
+                attempt(partial(self._pip.serve, source))
             elif source in self._readers:
                 attempt(partial(self._take, *self._readers[source]))
             elif source in self._lanes:

@@ -1,15 +1,38 @@
-"""What every guest has: temporary folders, and the half of a clone's names that needs root."""
+"""What every guest has: a user, temporary folders, and the half of a clone's names that needs root."""
 
+import contextlib
 import mmap
 import os
 import socket
+import sys
 import uuid
+from collections.abc import Iterator
 
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.linux import MS_BIND, MS_NODEV, MS_NOSUID
 
 USER = 1000
 HOME = "/home/user"
+USER_BASE = f"{HOME}/.local"
+SITE_PACKAGES = f"lib/python3.{sys.version_info.minor}/site-packages"  # from there
+
+
+@contextlib.contextmanager
+def as_user() -> Iterator[None]:
+    """Until the block ends, this thread has only the user's rights to files."""
+    linux.act_as(USER)
+    try:
+        yield
+    finally:
+        linux.act_as(0)
+
+
+@contextlib.contextmanager
+def closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def mount_temporary_folders() -> None:

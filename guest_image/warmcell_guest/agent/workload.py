@@ -12,9 +12,10 @@ from pathlib import Path
 
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.cgroup import Group
-from warmcell_guest.agent.system import HOME, USER
+from warmcell_guest.agent.system import HOME, SITE_PACKAGES, USER, USER_BASE
 from warmcell_guest.common import interrupt_wakeup, options, output_socket
-from warmcell_guest.shared.wire import Lane
+from warmcell_guest.shared.calls import InUse
+from warmcell_guest.shared.wire import CHUNK, Lane
 
 SOCKETS = Path("/run/kernel")
 CONNECTION_FILE = SOCKETS / "kernel.json"
@@ -26,11 +27,10 @@ ENVIRONMENT = {
     "HOME": HOME,
     "LANG": "C.UTF-8",
     "LOGNAME": "user",
-    "PATH": f"{HOME}/.local/bin:/usr/local/bin:/usr/bin:/bin",
+    "PATH": f"{USER_BASE}/bin:/usr/local/bin:/usr/bin:/bin",
     "PIP_BREAK_SYSTEM_PACKAGES": "1",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
     "PIP_NO_INDEX": "1",
-    "PIP_USER": "1",
     "PYTHONPATH": str(Path(__file__).parents[2]),
     "SHELL": "/bin/bash",
     "USER": "user",
@@ -68,14 +68,21 @@ class Workload:
         """Have the kernel process move there. Both paths are absolute."""
         self._ask({"hook": "open_project", "project": {"root": root, "notebook_folder": notebook_folder}})
 
-    def _ask(self, request: dict[str, object]) -> None:
+    def look_at_packages(self, replaced: dict[str, list[str]]) -> InUse:
+        """Have the kernel process notice new packages, and say if it uses any of these, by their modules."""
+        in_use: InUse = json.loads(self._ask({"hook": "look_at_packages", "packages": replaced}))
+        return in_use
+
+    def _ask(self, request: dict[str, object]) -> bytes:
+        """The answer is "ok" and a result, or else what went wrong."""
         if select.select([self._hook], [], [], 0)[0]:
-            self._hook.recv(4096)  # an answer that came too late
+            self._hook.recv(CHUNK)  # an answer that came too late
         self._hook.sendall(json.dumps(request).encode() + b"\n")
-        answer = self._hook.recv(4096)
-        if answer != b"ok":
+        answer = self._hook.recv(CHUNK)
+        if not answer.startswith(b"ok"):
             cause = answer.decode(errors="replace")
             raise OSError(0, f"the `{request['hook']}` step failed in the kernel: {cause}")
+        return answer.removeprefix(b"ok")
 
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -112,7 +119,7 @@ def _become_kernel(inherited: list[socket.socket]) -> None:
         end.set_inheritable(True)
     linux.give_up_privileges(USER)
     # Python looks there, where pip installs, only if it exists when Python starts.
-    os.makedirs(f"{HOME}/.local/lib/python3.{sys.version_info.minor}/site-packages")
+    os.makedirs(f"{USER_BASE}/{SITE_PACKAGES}")
     arguments = [
         "-P",
         "-m",

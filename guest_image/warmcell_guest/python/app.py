@@ -16,7 +16,7 @@ from traitlets.config import Config
 from warmcell_guest import installer
 from warmcell_guest import services as services  # so that clones find it imported
 from warmcell_guest.common import immortalize, interrupt_wakeup, options, output_socket
-from warmcell_guest.python import environment, formatters, hooks, output, private_api
+from warmcell_guest.python import environment, formatters, hooks, output, packages, private_api
 from warmcell_guest.shared.wire import Lane
 
 
@@ -60,6 +60,7 @@ def forget_warm_up(recipe_hooks: dict[str, list[str]]) -> None:
     # A stock kernel imports from its folder, after the standard library. Ours had none until now.
     sys.path.insert(next(at for at, path in enumerate(sys.path) if path.endswith("-packages")), "")
     environment.save()
+    packages.note_preloaded()
     if not options.STOCK_KERNEL:
         immortalize.freeze()
 

@@ -93,6 +93,18 @@ class ProcessInfo(TypedDict):
     output_bytes: int
 
 
+class InUse(TypedDict):
+    """Which of the packages that an install replaces the kernel process has imported."""
+
+    preloaded: list[str]  # by its template, so that no restart would load another version
+    imported: list[str]  # since then
+
+
+class PipAnswer(TypedDict):
+    ok: bool
+    text: str  # for the user
+
+
 # The guest as a whole
 
 
@@ -232,6 +244,28 @@ class PublishFile(Call[None], name="publish_file"):
 
 class CloseFile(Call[None], name="close_file"):
     handle: int
+
+
+# Python packages. Their names are normalised
+
+
+class ListPackages(Call[dict[str, str]], name="list_packages", needs=Capability.PACKAGES):
+    """The version of each that a new Python would find."""
+
+
+class InstallPackages(Call[InUse], name="install_packages", needs=Capability.PACKAGES):
+    """Install an upload: a tar of what `pip install --target` makes. All of it goes in, or none.
+
+    None does if any package that it replaces is `preloaded`.
+    """
+
+    handle: int
+
+
+class PipInstall(StreamRequest, name="pip_install", needs=Capability.PACKAGES):
+    """The guest opens this one, for a cell's pip. The host writes a PipAnswer, and ends its side."""
+
+    packages: list[str]
 
 
 # The user's processes, beside ipykernel

@@ -50,6 +50,7 @@ class Capability(enum.StrEnum):
     STREAMS = "streams"
     PROCESSES = "processes"
     PROJECTS = "projects"
+    PACKAGES = "packages"
 
 
 class Lane(enum.IntEnum):

@@ -108,6 +108,9 @@ class HttpHandle(KernelHandle):
     async def take_changes(self) -> list[Change]:
         return await self._ask("POST", list[Change], "share", "changes")
 
+    async def install(self, wanted: models.Packages) -> models.Installation:
+        return await self._ask("POST", models.Installation, "packages", body=wanted)
+
     async def _run_command(self, command: models.Command, listener: Listener | None) -> CommandResult:
         return await self._run("commands", command, listener, CommandResult, last="command")
 

@@ -7,7 +7,7 @@ import msgspec
 
 from warmcell import models
 from warmcell.execution import CommandResult, Execution, Listener
-from warmcell.kernel import files, processes
+from warmcell.kernel import files, packages, processes
 from warmcell.kernel.command import run_command
 from warmcell.kernel.execute import execute
 from warmcell.kernel.kernel import RESTART_GRACE, Kernel
@@ -98,6 +98,9 @@ class LocalHandle(KernelHandle):
 
     async def take_changes(self) -> list[Change]:
         return await files.changed(self._kernel, "share")
+
+    async def install(self, wanted: models.Packages) -> models.Installation:
+        return await packages.install(self._kernel, wanted.packages)
 
     async def _run_command(self, command: models.Command, listener: Listener | None) -> CommandResult:
         return await run_command(self._kernel, command, listener)

@@ -5,6 +5,7 @@ import stat
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
 from warmcell_guest.agent.fs.tree import Tree
 from warmcell_guest.shared.calls import ChangedFile
+from warmcell_guest.shared.paths import PACKAGES
 from warmcell_guest.shared.wire import KIB
 
 MAX_PATH = 4 * KIB  # in characters. A file with a longer one is not reported
@@ -81,7 +82,8 @@ def _path(place: Place, prefixes: dict[Folder, str]) -> str | None:
         folder = folder.parent
     prefix = prefixes.get(folder, _UNREPORTED)
     for folder in reversed(unknown):
-        is_reported = len(prefix) < MAX_PATH and folder.name != "__pycache__"
+        is_ours = folder.name == "__pycache__" or (folder.name == PACKAGES and not prefix)
+        is_reported = len(prefix) < MAX_PATH and not is_ours
         prefix = prefixes[folder] = f"{prefix}{folder.name}/" if is_reported else _UNREPORTED
     path = prefix + name
     return path if len(path) <= MAX_PATH and is_utf8(path) else None

@@ -6,16 +6,17 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from typing import Literal
+from typing import BinaryIO, Literal
 
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.fs.changes import is_utf8
 from warmcell_guest.agent.fs.safe_open import open_beneath, remove_tree
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform
-from warmcell_guest.agent.system import USER
+from warmcell_guest.agent.system import USER, as_user, closing
 from warmcell_guest.shared.calls import FileInfo
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
+from warmcell_guest.shared.paths import PACKAGES
 from warmcell_guest.shared.wire import FILE_CHUNK, MIB
 
 _MAX_OPEN = 64
@@ -83,11 +84,16 @@ class FileAccess:
         self._open[handle] = readable
         folder, _, name = path.rpartition("/")
         with (
-            _closing(os.open(self._workspace.incoming, os.O_PATH)) as incoming,
+            closing(os.open(self._workspace.incoming, os.O_PATH)) as incoming,
             self._opened(folder, os.O_PATH, make_folders=True) as parent,
         ):
             os.replace(str(handle), name, src_dir_fd=incoming, dst_dir_fd=parent)
         self._platform.commit()
+
+    def uploaded(self, handle: int) -> BinaryIO:
+        """An upload that is for the agent itself to read, and never gets a name."""
+        self._file(handle)
+        return open(self._incoming(handle), "rb")
 
     def close(self, handle: int) -> None:
         if handle in self._open:
@@ -105,7 +111,7 @@ class FileAccess:
         names = self._listings.pop(path, None)
         with self._opened(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
             if names is None or not after:
-                names = sorted(filter(is_utf8, os.listdir(folder)))
+                names = sorted(name for name in os.listdir(folder) if is_utf8(name) and name != PACKAGES)
             for at in range(bisect.bisect_right(names, after), len(names)):
                 with contextlib.suppress(FileNotFoundError):
                     found = os.lstat(names[at], dir_fd=folder)
@@ -134,13 +140,12 @@ class FileAccess:
     @contextlib.contextmanager
     def _opened(self, path: str, flags: int, *, make_folders: bool = False) -> Iterator[int]:
         """Until the block ends, we have only the user's rights to files."""
-        with _closing(os.open(self._workspace.own, os.O_PATH)) as root:
-            linux.act_as(USER)
-            try:
-                with _closing(open_beneath(root, path, flags, make_folders=make_folders)) as file:
-                    yield file
-            finally:
-                linux.act_as(0)
+        with (
+            closing(os.open(self._workspace.own, os.O_PATH)) as root,
+            as_user(),
+            closing(open_beneath(root, path, flags, make_folders=make_folders)) as file,
+        ):
+            yield file
 
     def _incoming(self, handle: int) -> str:
         return f"{self._workspace.incoming}/{handle:d}"
@@ -160,11 +165,3 @@ def _spare_the_cache(file: int, just_moved: int) -> None:
     if position // _CACHED > (position - just_moved) // _CACHED:
         linux.write_back(file)
         os.posix_fadvise(file, 0, position, os.POSIX_FADV_DONTNEED)
-
-
-@contextlib.contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
