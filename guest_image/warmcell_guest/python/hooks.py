@@ -11,7 +11,7 @@ from typing import Any
 
 from jupyter_client.session import Session
 
-from warmcell_guest.python import environment, identity
+from warmcell_guest.python import environment, identity, packages
 
 _hooks: dict[str, list[CodeType]] = {}
 _namespace: dict[str, Any] = {}
@@ -30,7 +30,8 @@ def serve(line: socket.socket, session: Session) -> None:
     def run() -> None:
         for request in map(json.loads, line.makefile("rb")):
             try:
-                if request["identity"]:
+                result = packages.look(request["packages"]) if "packages" in request else b""
+                if request.get("identity"):
                     identity.renew(session, **request["identity"])
                 for code in _hooks.get(request["hook"], []):
                     exec(code, _namespace)
@@ -38,7 +39,7 @@ def serve(line: socket.socket, session: Session) -> None:
             except BaseException as error:  # whatever it is, the agent must hear of it
                 line.sendall(repr(error).encode()[:1000])
             else:
-                line.sendall(b"ok")
+                line.sendall(b"ok" + result)
 
     line.set_inheritable(False)
     threading.Thread(target=run, name="Hooks", daemon=True).start()
