@@ -1,15 +1,13 @@
 """Stands in front of pip. With no network, pip would take a long time to say something unhelpful."""
 
-import contextlib
 import functools
-import importlib.metadata
 import os
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement
+from warmcell_guest.common import pip_client
 
 ADVICE = """This kernel has no network, so pip cannot fetch {}.
 To add a package, list it in a recipe, as in python = ["{}"], and on the host run:
@@ -36,6 +34,8 @@ def main() -> int:
         return status
     from pip._internal.cli.main import main as pip
 
+    if "install" in sys.argv:
+        pip_client.keep_user_site()
     status = int(pip())
     if status and sys.argv[1:2] == ["install"]:
         print(ADVICE.format("what is not in the image", "NAME"), file=sys.stderr)
@@ -58,11 +58,7 @@ def _answer(arguments: list[str]) -> int | None:
     """The exit status, or None if this is a job for pip itself."""
     if arguments[:1] != ["install"] or not (wanted := _by_name(arguments[1:])):
         return None
-    if missing := [name for name in wanted if not _is_installed(name)]:
-        print(ADVICE.format(", ".join(missing), missing[0]), file=sys.stderr)
-    else:
-        print("Requirement already satisfied:", ", ".join(wanted))
-    return int(bool(missing))
+    return pip_client.install(wanted)
 
 
 def _by_name(arguments: list[str]) -> list[str] | None:
@@ -76,10 +72,3 @@ def _by_name(arguments: list[str]) -> list[str] | None:
         if any(name.startswith("-") or name.endswith(".whl") or "/" in name or name == "." for name in names)
         else names
     )
-
-
-def _is_installed(text: str) -> bool:
-    with contextlib.suppress(ValueError, importlib.metadata.PackageNotFoundError):
-        wanted = Requirement(text)
-        return wanted.specifier.contains(importlib.metadata.version(wanted.name), prereleases=True)
-    return False
