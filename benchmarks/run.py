@@ -13,6 +13,7 @@ import asleep
 import files
 import loads
 import neighbours
+import packages
 import report
 import soak
 import steps
@@ -29,7 +30,7 @@ BACKENDS = {
     "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
     "gvisor": {"backend": "gvisor"},
 }
-DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads", "neighbours")
+DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads", "neighbours", "packages")
 PARTS = (*DEFAULT_PARTS, "files", "asleep", "soak")
 
 
@@ -44,6 +45,7 @@ def measure(template: Template, backend: str, options: argparse.Namespace) -> It
         "steps": steps.measure(template, options.rounds),
         "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
         "neighbours": neighbours.measure(flags),
+        "packages": packages.measure(settings, options.rounds),
         "files": files.measure(flags),
         "asleep": asleep.measure(flags),
         "soak": soak.measure(flags, options.kills, options.seed, options.out / f"soak-{backend}.log"),

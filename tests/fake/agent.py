@@ -2,8 +2,8 @@
 
 import asyncio
 import errno
-import json
 import io
+import json
 import os
 import pickle
 import signal
@@ -185,7 +185,9 @@ class Agent:
         if handle not in self._open:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         with tarfile.open(fileobj=io.BytesIO(self._open[handle])) as tar:
-            names = [name.removesuffix(".dist-info") for name in tar.getnames() if name.endswith(".dist-info")]
+            names = [
+                name.removesuffix(".dist-info") for name in tar.getnames() if name.endswith(".dist-info")
+            ]
         self.packages |= dict(name.split("-") for name in names)
         return {"preloaded": [], "imported": []}
 

@@ -54,6 +54,12 @@ def test_a_kill_at_any_step_leaves_the_old_files_and_none_leaves_the_new(tmp_pat
 
 
 def test_a_namespace_is_not_among_a_packages_modules(tmp_path):
-    files = ["ns/a/__init__.py", "ns/a/b/__init__.py", "one.py", "_c.cpython-313-x86_64-linux-gnu.so", "x.txt"]
+    files = [
+        "ns/a/__init__.py",
+        "ns/a/b/__init__.py",
+        "one.py",
+        "_c.cpython-313-x86_64-linux-gnu.so",
+        "x.txt",
+    ]
     fill(tmp_path, {"a-1.dist-info/RECORD": "".join(f"{name},,\n" for name in files)})
     assert Distribution("1", str(tmp_path), "a-1.dist-info").modules() == ["_c", "ns.a", "one"]

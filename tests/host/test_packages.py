@@ -18,7 +18,14 @@ from warmcell_guest.shared.wire import MIB
 
 NOT_BY_NAME = [
     *("", "-e.", "--index-url=http://localhost", "-r/etc/passwd", ".", "../x", "/etc", "~", "a b", "a\n-e ."),
-    *("a@file:///etc", "a @ http://localhost/a.whl", "git+http://localhost/a", "a.whl", "a.TAR.GZ", "a.zip[x]"),
+    *(
+        "a@file:///etc",
+        "a @ http://localhost/a.whl",
+        "git+http://localhost/a",
+        "a.whl",
+        "a.TAR.GZ",
+        "a.zip[x]",
+    ),
     *("a==1.whl", "a===1", "a==/etc", "a; os_name == 'posix'", "a[../b]", "${HOME}", "ä", "a" * 201),
 ]
 
@@ -127,7 +134,9 @@ async def test_an_old_agent_asks_for_a_restart(fake, host, resolver):
     assert resolver.calls == []
 
 
-async def test_a_guest_gets_only_what_is_allowed_and_all_is_logged(host, kernel, resolver, caplog, monkeypatch):
+async def test_a_guest_gets_only_what_is_allowed_and_all_is_logged(
+    host, kernel, resolver, caplog, monkeypatch
+):
     monkeypatch.setattr(pip_requests, "PERIOD", 0)
     caplog.set_level(logging.INFO)
     malformed = [[], {"call": "other", "args": {"packages": ["fig-tree"]}}, by_name(1), by_name()]

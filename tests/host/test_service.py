@@ -7,7 +7,16 @@ import pytest
 
 from helpers import DEADLINE
 from warmcell import errors
-from warmcell.models import Cell, Command, KernelChoice, NewFork, NewKernel, NewProcess, Packages, SessionFields
+from warmcell.models import (
+    Cell,
+    Command,
+    KernelChoice,
+    NewFork,
+    NewKernel,
+    NewProcess,
+    Packages,
+    SessionFields,
+)
 from warmcell.protocol.message import Message
 from warmcell.service.http.service import HttpService
 from warmcell.service.local import embedded

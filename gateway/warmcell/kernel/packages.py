@@ -1,4 +1,4 @@
-"""Adds Python packages to a running kernel. The host resolves and fetches them, and the agent unpacks them."""
+"""Adds Python packages to a running kernel. The host fetches them, and the agent unpacks them."""
 
 import asyncio
 import errno
@@ -10,7 +10,15 @@ from pathlib import Path
 
 from warmcell._util import aio, scratch
 from warmcell._util.units import MIB
-from warmcell.errors import GuestError, InvalidInput, KernelDead, LimitExceeded, TimedOut, Unavailable, on_host
+from warmcell.errors import (
+    GuestError,
+    InvalidInput,
+    KernelDead,
+    LimitExceeded,
+    TimedOut,
+    Unavailable,
+    on_host,
+)
 from warmcell.image import wheels
 from warmcell.kernel import files
 from warmcell.kernel.kernel import Kernel
@@ -37,7 +45,7 @@ def checked(wanted: Sequence[str]) -> list[tuple[str, str]]:
     for one in wanted:
         if not (parsed := requirements.parse(one)):
             raise InvalidInput(
-                f"{one[:100]!r} is not a package's name with any extras and versions, like 'rich[jupyter]>=13'. "
+                f"{one[:100]!r} is not a package's name with any extras and versions, like 'rich>=13'. "
                 "For a wheel of your own, put it in the kernel, and there run: pip install ./NAME.whl"
             )
         found.append(parsed)
@@ -47,7 +55,9 @@ def checked(wanted: Sequence[str]) -> list[tuple[str, str]]:
 def image_command(kernel: Kernel, wanted: Sequence[str]) -> str:
     """The command that adds these to the kernel's image."""
     image = kernel.template.name
-    return shlex.join(["warmcell", "image", "add", *wanted, *([] if image == "default" else ["--image", image])])
+    return shlex.join(
+        ["warmcell", "image", "add", *wanted, *([] if image == "default" else ["--image", image])]
+    )
 
 
 async def install(kernel: Kernel, packages: Sequence[str]) -> Installation:
@@ -84,7 +94,9 @@ def _sane(present: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-async def _fetch(kernel: Kernel, wanted: list[str], present: Mapping[str, str], target: Path) -> dict[str, str]:
+async def _fetch(
+    kernel: Kernel, wanted: list[str], present: Mapping[str, str], target: Path
+) -> dict[str, str]:
     async with _fetching.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_FETCHING)):
         try:
             async with asyncio.timeout(FETCH_TIMEOUT):
@@ -118,8 +130,8 @@ async def _send(kernel: Kernel, process: KernelProcess, archive: Path) -> calls.
     size = archive.stat().st_size
     overtaken = KernelDead("the kernel was restarted or rolled back meanwhile; install again")
     too_large = LimitExceeded(
-        f"nothing was installed: these packages need {2 * size // MIB + 1} MiB of the kernel's disk while they "
-        "are unpacked; remove files, or raise `disk_mib`",
+        f"nothing was installed: these packages need {2 * size // MIB + 1} MiB of the kernel's disk while "
+        "they are unpacked; remove files, or raise `disk_mib`",
         "disk_mib",
     )
     if 2 * size > kernel.template.size.disk_mib * MIB:

@@ -54,7 +54,9 @@ class PipRequests:
     def serve(self, stream: Stream) -> None:
         now = time.monotonic()
         if len(self._times) == MAX_REQUESTS and now - self._times[0] < PERIOD:
-            stream.refuse(f"a kernel may ask for packages {MAX_REQUESTS} times in {PERIOD:g} s; wait a little")
+            stream.refuse(
+                f"a kernel may ask for packages {MAX_REQUESTS} times in {PERIOD:g} s; wait a little"
+            )
             return
         self._times.append(now)
         aio.spawn(self._serve(stream))

@@ -57,7 +57,14 @@ class Agent:
         packages = PackageHandlers(platform, workspace, files, self._workload)
         self._pip = PipRelay(self._link.streams, self._worker, packages.mount)
         self._guest = GuestHandlers(
-            platform, self._workload, workspace, files, self._processes, packages, self._worker, self._to_kernel
+            platform,
+            self._workload,
+            workspace,
+            files,
+            self._processes,
+            packages,
+            self._worker,
+            self._to_kernel,
         )
         file_handlers = FileHandlers(platform, workspace, files, self._workload)
         handlers = [self._guest, file_handlers, packages, ProcessHandlers(self._processes)]

@@ -8,9 +8,7 @@ MAX_LENGTH = 200  # of one
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
 _VERSION = r"[0-9][A-Za-z0-9.!+]*"
 _CLAUSE = rf"(?:[=!~]=|[<>]=?) *{_VERSION}\*?"
-_REQUIREMENT = re.compile(
-    rf"({_NAME}) *(\[ *{_NAME}(?: *, *{_NAME})* *\])? *({_CLAUSE}(?: *, *{_CLAUSE})*)?"
-)
+_REQUIREMENT = re.compile(rf"({_NAME}) *(\[ *{_NAME}(?: *, *{_NAME})* *\])? *({_CLAUSE}(?: *, *{_CLAUSE})*)?")
 _FILE = re.compile(r".*\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|zst|lz|lzma)", re.IGNORECASE)
 _PIN = re.compile(rf"{_NAME}=={_VERSION}")
 

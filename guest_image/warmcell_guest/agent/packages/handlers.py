@@ -118,7 +118,9 @@ class PackageHandlers:
         try:
             in_use = self._workload.look_at_packages(replaced) if replaced else in_use
         except TimeoutError:
-            raise OSError(errno.EBUSY, "a cell is holding Python's lock; try again when it has ended") from None
+            raise OSError(
+                errno.EBUSY, "a cell is holding Python's lock; try again when it has ended"
+            ) from None
         if not in_use["preloaded"]:
             self._platform.sync()
             with as_user():

@@ -86,7 +86,9 @@ class PipRelay:
                 elif stream.reset == streams.PAUSED:
                     client.stream, client.answer = None, b""
                 elif stream.reset:
-                    self._answer(client, _encoded(False, f"pip cannot reach the host: {stream.reset.reason}."))
+                    self._answer(
+                        client, _encoded(False, f"pip cannot reach the host: {stream.reset.reason}.")
+                    )
             if client.request and not client.stream and self._link.can_open:
                 client.stream = self._link.open(client.request)
 
