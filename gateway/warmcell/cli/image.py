@@ -1,5 +1,6 @@
 """warmcell image"""
 
+import contextlib
 from pathlib import Path
 
 import click
@@ -13,7 +14,7 @@ from warmcell.cli.common import (
     setting_flags,
     settings_from,
 )
-from warmcell.errors import NotFound
+from warmcell.errors import IntegrityError, NotFound
 
 
 @click.group()
@@ -27,7 +28,7 @@ def image() -> None:
 @setting_flags(*VM_SETTINGS)
 def build(recipe_file: Path | None, fresh: bool, **flags: object) -> None:
     """Build an image and its warm template, unless they are up to date."""
-    from warmcell.image import images, recipe
+    from warmcell.image import images, layers, recipe
     from warmcell.image.prepare import prepare
     from warmcell.storage import probe_cache
 
@@ -35,12 +36,31 @@ def build(recipe_file: Path | None, fresh: bool, **flags: object) -> None:
     source = recipe.load(recipe_file) if recipe_file else None
     if source and flags["image"]:
         source = msgspec.structs.replace(source, name=settings.image)
+    source = layers.resolve(settings.home, source) if source else None
     probe_cache.forget(settings.home)
     with progress_display() as progress:
         template = run_async(prepare(settings, progress, recipe=source, fresh=fresh))
     if source:
+        with contextlib.suppress(NotFound, IntegrityError):
+            for layer in layers.additions(images.recipe_named(settings.home, source.name)):
+                command = layers.command_for(layer, source.name)
+                click.echo(f"The recipe replaces an addition. To have that again, run: {command}", err=True)
         images.remember(settings.home, source)  # only now: a failed build leaves the name as it was
     click.echo(f"Image {template.name} is ready ({template.image.id}).")
+
+
+@image.command()
+@click.argument("packages", nargs=-1, required=True)
+@click.option("--debian", is_flag=True, help="These are Debian's packages, not Python's.")
+@setting_flags(*VM_SETTINGS)
+def add(packages: tuple[str, ...], debian: bool, **flags: object) -> None:
+    """Add packages to an image, for the kernels that start from now on."""
+    from warmcell.image import layers
+
+    settings = settings_from(flags)
+    with progress_display() as progress:
+        template = run_async(layers.add(settings, packages, progress, debian=debian))
+    click.echo(f"Image {template.name} has {', '.join(packages)} ({template.image.id}).")
 
 
 @image.command("list")
@@ -75,7 +95,7 @@ def record(name: str, **flags: object) -> None:
     root = images.find_bases(home, source)[1]
     if not root:
         raise NotFound(f"the image {name!r} is not built; run: warmcell image build --image {name}")
-    click.echo(recipe.pinned(source, root.metadata["debian"], root.metadata["python"]), nl=False)
+    click.echo(recipe.pinned(source, root), nl=False)
 
 
 @image.command()

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -25,6 +26,7 @@ class Distribution(msgspec.Struct, frozen=True, omit_defaults=True):
     version: str
     requires: list[str] = []
     url: str = ""  # if it is not from an index
+    is_editable: bool = False
 
 
 def normalized(name: str) -> str:
@@ -49,8 +51,8 @@ def folder_of(distribution: Distribution, site: Path) -> Path:
 @contextlib.contextmanager
 def stubs(present: Iterable[Distribution], target: Path) -> Iterator[None]:
     """Make uv take these for installed in `target`, so that it keeps them unless it needs another version."""
-    made = []
-    for one in present:
+    made, real = [], {_name_of(path) for path in target.glob("*.dist-info")}
+    for one in (one for one in present if one.name not in real):
         made.append(folder := target / f"{one.name.replace('-', '_')}-{one.version}.dist-info")
         folder.mkdir()
         lines = ["Metadata-Version: 2.1", f"Name: {one.name}", f"Version: {one.version}"]
@@ -79,14 +81,14 @@ def _read(folder: Path) -> Distribution:
     requires = [
         re.sub(r"@\s*\S+", "", " ".join(line.split())) for line in headers.get_all("Requires-Dist", [])
     ]
-    return Distribution(_name_of(folder), folder.stem.rpartition("-")[2], requires, _url_of(folder))
+    path = folder / "direct_url.json"
+    origin = msgspec.json.decode(path.read_bytes()) if path.exists() else {}
+    is_editable = bool(origin.get("dir_info", {}).get("editable"))
+    return Distribution(_name_of(folder), folder.stem.rpartition("-")[2], requires, _url(origin), is_editable)
 
 
-def _url_of(folder: Path) -> str:
-    if not (path := folder / "direct_url.json").exists():
-        return ""
-    origin = msgspec.json.decode(path.read_bytes())
-    url: str = origin["url"]
+def _url(origin: dict[str, Any]) -> str:
+    url: str = origin.get("url", "")
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return f"{url}#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else url

@@ -16,6 +16,7 @@ from warmcell.errors import BuildError, HostError
 SUITE = "trixie"
 PYTHON = "3.13"  # that suite's
 ARCHIVES = "var/cache/apt/archives"
+STATUS = "var/lib/dpkg/status"
 SITE = f"usr/local/lib/python{PYTHON}/dist-packages"
 
 
@@ -27,10 +28,17 @@ def check_tools() -> None:
         )
 
 
-async def debian(packages: Sequence[str], tree: Path) -> dict[str, str]:
-    """Unpack `packages` and what they depend on into `tree`, and return the version of each."""
+async def debian(packages: Sequence[str], tree: Path, *, status: bytes = b"") -> dict[str, str]:
+    """Unpack `packages` and what they depend on into `tree`, and return the version of each.
+
+    Whatever dpkg's `status` file lists as installed is left out, unless another version is needed.
+    """
     check_tools()
     options = ["--mode=chrootless", "--variant=extract", "--skip=check/chrootless", "--skip=cleanup/apt"]
+    if status:
+        options.append("--skip=check/empty")
+        (tree / STATUS).parent.mkdir(parents=True)
+        (tree / STATUS).write_bytes(status)
     includes = [f"--include={package}" for package in packages]
     await run(["mmdebstrap", *options, "--aptopt=Acquire::Retries 3", *includes, SUITE, str(tree)])
     # These describe the host or its mirror, and an image must not.

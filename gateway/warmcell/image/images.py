@@ -15,6 +15,8 @@ from warmcell.settings import Settings
 from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
 from warmcell_guest.shared.paths import STOCK_KERNEL_FLAG
 
+_WITH_LAYERS = 2  # the version of a stored recipe that a reader of version 1 would get wrong
+
 
 @dataclasses.dataclass(frozen=True)
 class Image:
@@ -58,7 +60,7 @@ async def obtain(home: Path, source: Recipe, progress: Progress, *, fresh: bool 
     tools = await toolchain.obtain(home, progress, fresh=fresh)
 
     async def build_root(staging: Path) -> Metadata:
-        return await rootfs.build(source, tools, staging, progress)
+        return await rootfs.build(source, tools, staging, progress, fresh=fresh)
 
     root = await ArtifactStore(home, "roots").obtain(rootfs.inputs(source), build_root, progress, fresh=fresh)
 
@@ -96,18 +98,28 @@ def recipe_named(home: Path, name: str) -> Recipe:
         )
     path = _recipe_path(home, name)
     if not path.exists():
-        return _default_recipe()
+        return built_in()
     try:
         stored = msgspec.json.decode(path.read_bytes(), type=Recipe)
     except msgspec.DecodeError as error:
         raise IntegrityError(f"{path} is damaged ({error}); build the image {name!r} again") from error
-    if stored.version != recipe.VERSION:
+    if stored.version not in (recipe.VERSION, _WITH_LAYERS):
         raise IntegrityError(f"{path} is in format {stored.version}, from a later warmcell")
-    return stored
+    if stored.is_built_in and name == "default":
+        return msgspec.structs.replace(built_in(), layers=stored.layers)
+    return msgspec.structs.replace(stored, version=recipe.VERSION)
 
 
-def remember(home: Path, source: Recipe) -> None:
-    scratch.write_whole(home, _recipe_path(home, source.name), msgspec.json.encode(source))
+def remember(home: Path, source: Recipe, *, replacing: Recipe | None = None) -> bool:
+    """Store a recipe under its name, unless that no longer has `replacing`. Returns whether it did."""
+    version = _WITH_LAYERS if source.layers or source.sources_digest else recipe.VERSION
+    stored = msgspec.json.encode(msgspec.structs.replace(source, version=version))
+    path = _recipe_path(home, source.name)
+    with scratch.locked(scratch.private_folder(path.parent)):
+        if replacing and recipe_named(home, source.name) != replacing:
+            return False
+        scratch.write_whole(home, path, stored)
+    return True
 
 
 def forget(home: Path, name: str) -> None:
@@ -115,9 +127,10 @@ def forget(home: Path, name: str) -> None:
 
 
 @functools.cache
-def _default_recipe() -> Recipe:
-    """The one that came with this process's code, whatever is installed over it later."""
-    return recipe.load(recipe.DEFAULT)
+def built_in() -> Recipe:
+    """The default recipe that came with this process's code, whatever is installed over it later."""
+    # With no file, a project that warmcell is installed in does not configure uv.
+    return msgspec.structs.replace(recipe.load(recipe.DEFAULT), requirements_file="", is_built_in=True)
 
 
 def _recipe_path(home: Path, name: str) -> Path:

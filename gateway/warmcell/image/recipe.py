@@ -1,19 +1,22 @@
 """Recipes: the TOML files that say what goes into an image."""
 
 import hashlib
+import os
 import posixpath
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 import warmcell_guest
 from warmcell import settings
 from warmcell.errors import InvalidInput
+from warmcell.image import distributions, requirements
 from warmcell.settings import NAME, place_of, read_toml, suggestion
+from warmcell.storage.artifacts import Artifact
 
 VERSION = 1
 DEFAULT = Path(warmcell_guest.__file__).with_name("recipe") / "default.toml"
@@ -21,7 +24,7 @@ SIZES = ("memory_mib", "cpus", "disk_mib")
 
 _DEBIAN_PACKAGE = re.compile(r"[a-z0-9][a-z0-9+.-]+(=[0-9][A-Za-z0-9.+:~-]*)?")
 _MODULE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
-_REQUIREMENT = re.compile(r"[A-Za-z0-9].*")
+_REQUIREMENT = re.compile(r"(-e +)?[A-Za-z0-9./~].*")
 _IN_THE_IMAGE = re.compile(r"(?!/(dev|home|proc|run|sys|tmp|var/tmp|workspace)(/|$))/[^/\0][^\0]*")
 
 _Cells = str | list[str]
@@ -48,21 +51,43 @@ class Hooks(msgspec.Struct, frozen=True, omit_defaults=True):
         }
 
 
-class Recipe(msgspec.Struct, frozen=True):
-    """What goes into an image. The fields' names are a stored format."""
+class Layer(msgspec.Struct, frozen=True):
+    """Packages and files, which are installed in one step. The fields' names are a stored format."""
+
+    debian: list[str] = []
+    python: list[str] = []
+    requirements: str = ""  # in the file, a path; once loaded, its text, if that means the same anywhere
+    requirements_file: str = ""  # that path. uv is given it if there is no text
+    sources_digest: str = ""  # of the files and folders that the requirements lead to
+    files: dict[str, str] = {}  # from a path in the image to one on the host
+    files_digest: str = ""  # of what they hold; a recipe that gives it insists on it
+    is_added: bool = False  # by `warmcell image add`
+
+
+class Recipe(Layer, frozen=True):
+    """What goes into an image: its lowest layer, those above that, and how its kernel is warmed."""
 
     name: str = ""
     version: int = VERSION
-    debian: list[str] = []
-    python: list[str] = []
-    requirements: str = ""  # in the file, a path; once loaded, the text found there
+    extends: str = ""  # until `layers.resolve` has taken that image in
+    ancestors: list[str] = []  # the images taken in, nearest first, without the default as it is shipped
+    layers: list[Layer] = []
+    is_built_in: bool = False  # but for its layers, it is the default of whichever warmcell reads it
     preload: list[str] = []
-    files: dict[str, str] = {}  # from a path in the image to one on the host
-    files_digest: str = ""  # of what they hold; a recipe that gives it insists on it
     shared_generators: list[str] = []
     size: dict[str, int] = {}
     hooks: Hooks = Hooks()
     stock_kernel: bool = False  # leave ipykernel's output and Python's heap as they are
+
+    @property
+    def all_layers(self) -> list[Layer]:
+        return [self, *self.layers]
+
+
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
+
+_WORKED_OUT = ("requirements_file", "sources_digest", "is_added", "ancestors", "layers", "is_built_in")
+_KEYS = [key for key in Recipe.__struct_fields__ if key not in _WORKED_OUT]
 
 
 def load(path: Path) -> Recipe:
@@ -75,34 +100,52 @@ def load(path: Path) -> Recipe:
         recipe = msgspec.convert({"name": path.stem.lower(), **table}, Recipe)
     except msgspec.ValidationError as error:
         raise InvalidInput(f"{path}: {error}") from None
-    folder = path.absolute().parent
-    files = {
-        posixpath.normpath(to): str(folder / Path(source).expanduser()) for to, source in recipe.files.items()
-    }
-    for values, pattern, what in (
-        ([recipe.name], NAME, "an image's name (lower-case letters, digits, dots, dashes, underscores)"),
-        (recipe.debian, _DEBIAN_PACKAGE, "the name of a Debian package"),
-        (recipe.python, _REQUIREMENT, "a Python requirement, such as 'polars>=1'"),
-        (recipe.preload, _MODULE, "the name of a module"),
-        (list(files), _IN_THE_IMAGE, "a place on the image's read-only root, such as /opt/data"),
-    ):
-        for value in values:
-            if not pattern.fullmatch(value):
-                raise InvalidInput(f"{path}: {value!r} is not {what}")
+    names = [recipe.name, *filter(None, [recipe.extends])]
+    _check(names, NAME, "an image's name (lower-case letters, digits, dots, dashes, underscores)", str(path))
+    _check(recipe.preload, _MODULE, "the name of a module", str(path))
     for name, number in recipe.size.items():
         settings.parse(name, number, f"{name} in {place_of(name, path)}")
     _check_syntax(recipe.hooks, path)
+    return checked_layer(recipe, path.absolute().parent, str(path))
+
+
+def checked_layer(layer: AnyLayer, folder: Path, where: str) -> AnyLayer:
+    """A layer as a user gave it, with its paths taken from `folder` and its digests worked out."""
+    files = {
+        posixpath.normpath(to): str(folder / Path(source).expanduser()) for to, source in layer.files.items()
+    }
+    _check(layer.debian, _DEBIAN_PACKAGE, "the name of a Debian package", where)
+    _check(layer.python, _REQUIREMENT, "a Python requirement, such as 'polars>=1'", where)
+    _check(files, _IN_THE_IMAGE, "a place on the image's read-only root, such as /opt/data", where)
+    python = [requirements.anchored(line, folder) for line in layer.python]
+    file = requirements.File(folder / os.path.expanduser(layer.requirements)) if layer.requirements else None
     try:
-        requirements = recipe.requirements and (folder / recipe.requirements).read_text(encoding="utf-8-sig")
+        text = file.portable_text() if file else ""
+        sources_digest = requirements.fingerprint(None if text else file, python)
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"{path}: cannot read the requirements file: {error}") from error
-    recipe = msgspec.structs.replace(recipe, requirements=requirements, files=files)
-    return msgspec.structs.replace(recipe, files_digest=check_files(recipe))
+        raise InvalidInput(f"{where}: cannot read the requirements file: {error}") from error
+    if file:
+        file.check()
+    layer = msgspec.structs.replace(
+        layer,
+        python=python,
+        requirements=text,
+        requirements_file=str(file.path) if file else "",
+        sources_digest=sources_digest,
+        files=files,
+    )
+    return msgspec.structs.replace(layer, files_digest=check_files(layer, where))
 
 
-def files_of(recipe: Recipe) -> Iterator[tuple[str, Path]]:
+def _check(values: Iterable[str], pattern: re.Pattern[str], what: str, where: str) -> None:
+    for value in values:
+        if not pattern.fullmatch(value):
+            raise InvalidInput(f"{where}: {value!r} is not {what}")
+
+
+def files_of(layer: Layer) -> Iterator[tuple[str, Path]]:
     """Each file's place in the image, and on the host. Of a folder, what is hidden or a link is left out."""
-    for place, name in sorted(recipe.files.items()):
+    for place, name in sorted(layer.files.items()):
         source = Path(name)
         if not source.is_dir():
             yield place, source
@@ -112,39 +155,45 @@ def files_of(recipe: Recipe) -> Iterator[tuple[str, Path]]:
                 yield posixpath.join(place, *parts), file
 
 
-def check_files(recipe: Recipe) -> str:
+def check_files(layer: Layer, where: str) -> str:
     """Returns their digest."""
     digest = hashlib.sha256()
     try:
-        for place, source in files_of(recipe):
+        for place, source in files_of(layer):
             with source.open("rb") as file:
                 digest.update(f"{place!r} {hashlib.file_digest(file, 'sha256').hexdigest()}".encode())
     except (OSError, ValueError) as error:
-        raise InvalidInput(f"cannot read a file for the image {recipe.name!r}: {error}") from error
-    found = digest.hexdigest() if recipe.files else ""
-    if recipe.files_digest not in ("", found):
-        raise InvalidInput(
-            f"the files of the image {recipe.name!r} have changed; build it from its recipe again"
-        )
+        raise InvalidInput(f"{where}: cannot read a file for the image: {error}") from error
+    found = digest.hexdigest() if layer.files else ""
+    if layer.files_digest not in ("", found):
+        raise InvalidInput(f"{where}: the image's files have changed; build it from its recipe again")
     return found
 
 
-def pinned(recipe: Recipe, debian: dict[str, str], python: dict[str, str]) -> str:
-    """A recipe, in TOML, that builds the same image again."""
+def pinned(recipe: Recipe, root: Artifact) -> str:
+    """A recipe, in TOML, that builds the same image again, and extends no other."""
     import tomli_w
 
+    python = {name: f"{name}=={version}" for name, version in root.metadata["python"].items()}
+    for one in distributions.of_root(root).values():
+        if one.url:
+            python[one.name] = f"-e {one.url}" if one.is_editable else f"{one.name} @ {one.url}"
+    digests = [layer.files_digest for layer in recipe.all_layers if layer.files]
     exact = {
-        "debian": [f"{name}={version}" for name, version in debian.items()],
-        "python": [f"{name}=={version}" for name, version in python.items()],
+        "debian": [f"{name}={version}" for name, version in root.metadata["debian"].items()],
+        "python": list(python.values()),
         "requirements": "",
+        "files": {to: source for layer in recipe.all_layers for to, source in layer.files.items()},
+        "files_digest": digests[0] if len(digests) == 1 else "",
     }
-    table = {key: value for key, value in (msgspec.to_builtins(recipe) | exact).items() if value}
-    return tomli_w.dumps(table, multiline_strings=True)
+    table = msgspec.to_builtins(recipe) | exact
+    keys = sorted(_KEYS, key=lambda key: key not in ("name", "version"))
+    return tomli_w.dumps({key: table[key] for key in keys if table[key]}, multiline_strings=True)
 
 
 def _check_keys(table: dict[str, Any], path: Path) -> None:
     sections = (
-        (table, Recipe.__struct_fields__),
+        (table, _KEYS),
         (table.get("hooks"), Hooks.__struct_fields__),
         (table.get("size"), SIZES),
     )

@@ -16,20 +16,19 @@ from warmcell._util import aio, scratch, text
 from warmcell._util.units import MIB
 from warmcell.errors import BuildError, InvalidInput, on_host
 from warmcell.image import fetch, uv_install
+from warmcell.image.requirements import is_by_name, project_files
 from warmcell.machine import jail
 from warmcell.machine.cgroup import Limits
 from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
 
 TIMEOUT = 1800  # seconds, for each of a build's two steps
 MAX_MEMORY = 4096 * MIB  # which its files count towards
-MAX_SOURCE_FILE = 64 * MIB  # in a project's folder, a larger one is taken for data
 
 _DEBIAN = (
     *("base-files", "bash", "coreutils", "dash", "findutils", "grep", "mawk", "sed", "util-linux"),
     *("g++", "git", "make", "pkgconf", "python3-build", "python3-dev"),
 )
 _LINKS = {"awk": "mawk", "cc": "gcc", "c++": "g++"}  # which the packages' scripts would make
-_NOT_SOURCE = ("__pycache__", "node_modules", "warmcell-out")
 _WHEEL = re.compile(r"[\w.+!-]{1,240}\.whl", re.ASCII)
 _ENVIRONMENT = {"PATH": f"/{fetch.SITE}/bin:/usr/bin", "HOME": "/tmp", "LC_ALL": "C.UTF-8"}
 _STEP = """
@@ -86,7 +85,7 @@ class Builder:
 
     async def _install(self, requirements: list[str], site: Path) -> None:
         for requirement in requirements:
-            if not uv_install.is_by_name(requirement):
+            if not is_by_name(requirement):
                 raise BuildError(f"its build needs {requirement[:200]!r}, which is not a package's name")
         site.mkdir(exist_ok=True)
         site.chmod(0o755)
@@ -157,19 +156,6 @@ def _text_of(path: Path) -> str:
     return path.read_text("utf-8-sig", "replace") if path.is_file() and not path.is_symlink() else ""
 
 
-def project_files(folder: Path) -> Iterator[Path]:
-    """Those that a build of the user's own folder sees: no environment, no data, nothing hidden but git's."""
-    for path in sorted(folder.iterdir()):
-        if path.name == ".git":
-            yield from _all_files(path)
-        elif path.name.startswith(".") and not path.name.startswith(".git"):
-            continue
-        elif path.is_symlink() or (path.is_file() and path.stat().st_size <= MAX_SOURCE_FILE):
-            yield path
-        elif path.is_dir() and path.name not in _NOT_SOURCE and not (path / "pyvenv.cfg").exists():
-            yield from project_files(path)
-
-
 def _all_files(path: Path) -> Iterator[Path]:
     if path.is_symlink() or path.is_file():
         yield path
@@ -181,7 +167,8 @@ def _all_files(path: Path) -> Iterator[Path]:
 def _copy(source: Path, copy: Path, is_fetched: bool) -> None:
     """For the jail's user to read."""
     copy.mkdir()
-    for path in _all_files(source) if is_fetched else project_files(source):
+    # Many projects take their version from git.
+    for path in _all_files(source) if is_fetched else [*project_files(source), *_all_files(source / ".git")]:
         target = copy / path.relative_to(source)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(path, target, follow_symlinks=False)

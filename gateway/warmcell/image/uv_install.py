@@ -5,9 +5,11 @@ built comes back here. Its cache is our own, since a wheel built for the guest m
 built for the host, nor the reverse.
 """
 
+import ast
 import asyncio
 import contextlib
 import json
+import os
 import re
 import shlex
 import socket
@@ -16,8 +18,8 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 
 from warmcell._util import scratch
-from warmcell.errors import BuildError, InvalidInput
-from warmcell.image import distributions, fetch, pip_config, standin
+from warmcell.errors import BuildError
+from warmcell.image import distributions, fetch, fetch_errors, pip_config, standin
 from warmcell.image.distributions import Distribution
 from warmcell.storage.artifacts import digest
 
@@ -31,30 +33,12 @@ _MAX_SCRIPT = 1 << 20
 _NOT_FOR_US = ("UV_NO_CACHE", "UV_SYSTEM_PYTHON", "UV_MANAGED_PYTHON", "UV_WORKING_DIR", "UV_PROJECT")
 
 # How uv's calls of a backend end. Only their start has text from the package.
-_STRING = r'"(?:[^"\\\n]|\\.)*"'
-_ANSWER = rf'with open\((?P<answer>{_STRING}), "w"\) as fp:\s+fp\.write'
+_STRING = r'(?:__import__\("os"\)\.fsdecode\(b)?(?P<{}>"(?:[^"\\\n]|\\.)*")\)?'
+_ANSWER = rf'with open\({_STRING.format("answer")}, "w"\) as fp:\s+fp\.write'
 _BUILD = re.compile(
-    rf"\nwheel_filename = backend\.build_\w+\((?P<folder>{_STRING}).*\s+{_ANSWER}\(wheel_filename\)\s*\Z"
+    rf"\nwheel_filename = backend\.build_\w+\({_STRING.format('folder')}.*\s+{_ANSWER}\(wheel_filename\)\s*\Z"
 )
 _METADATA = re.compile(rf'\n{_ANSWER}\(dirname or ""\)\s*\Z')
-
-_BY_NAME = re.compile(
-    rf"(?P<name>{distributions.NAME}) *(\[[\w ,.-]*\] *)?"
-    r"([(<>=!~][\w *.,+()<>=!~-]*)?"  # versions
-    r"""(;[\w .'"()<>=!~-]+)?""",  # markers
-    re.ASCII,
-)
-_ARCHIVE = re.compile(r".*\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma|zst)", re.IGNORECASE)
-_UNSATISFIABLE = (
-    "Check the names and versions. They are looked for in the index that uv or pip is set to use on the "
-    f"host, for Python {fetch.PYTHON} on Linux."
-)
-
-
-def is_by_name(requirement: str) -> bool:
-    """Whether it can lead only to an index: it has no URL, path or option."""
-    match = _BY_NAME.fullmatch(requirement.strip())
-    return bool(match and not _ARCHIVE.fullmatch(match["name"]))
 
 
 async def run(
@@ -104,12 +88,13 @@ async def _run_with_builds(argv: list[str], env: dict[str, str], cwd: Path, buil
                 running.cancel()
                 serving.cancel()
                 await asyncio.gather(running, serving, return_exceptions=True)
+    finished = serving if serving in done else running
     try:
-        done.pop().result()
+        finished.result()
     except BuildError as error:
-        if "No solution found" in str(error):
-            raise InvalidInput(f"{error}\n{_UNSATISFIABLE}") from None
-        raise
+        if finished is serving:  # a source build, which has explained itself
+            raise
+        raise fetch_errors.from_uv(error) from None
 
 
 async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, build: Build | None) -> None:
@@ -119,14 +104,19 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, bui
         if call := _METADATA.search(script):
             answer = ""  # as from a backend without that hook, so uv asks for the wheel
         elif build and (call := _BUILD.search(script)):
-            answer = await build(Path(source), Path(json.loads(call["folder"])))
+            answer = await build(Path(source), _path(call["folder"]))
         else:
             raise BuildError(
                 "uv wants to run Python in a way that warmcell does not know, so nothing was run; "
                 "install the version of uv that is in warmcell's requirements/run.txt"
             )
-        Path(json.loads(call["answer"])).write_text(answer)
+        _path(call["answer"]).write_text(answer)
         writer.write(b"y")
+
+
+def _path(literal: str) -> Path:
+    """Newer versions of uv write a path as bytes, which they escape."""
+    return Path(os.fsdecode(ast.literal_eval(f"b{literal}" if literal.isascii() else literal)))
 
 
 def _interpreter(home: Path) -> Path:

@@ -10,7 +10,7 @@ import msgspec
 
 from warmcell._util import scratch, text
 from warmcell.errors import InvalidInput, on_host
-from warmcell.image import distributions, source_builds, uv_install
+from warmcell.image import distributions, requirements, source_builds, uv_install
 from warmcell.image.distributions import Distribution, normalized
 from warmcell.image.images import Image
 
@@ -33,7 +33,7 @@ async def install(
     Raises InvalidInput if nothing satisfies the request, and BuildError if a download or a build fails.
     """
     for requirement in wanted:
-        if not uv_install.is_by_name(requirement):
+        if not requirements.is_by_name(requirement):
             raise InvalidInput(
                 f"'{text.one_line(requirement, 200)}' is not a package's name and version, like 'polars>=1'. "
                 "To install from a URL or a folder, list it in a recipe's requirements"
