@@ -27,7 +27,7 @@ _UV: tuple[tuple[str, type[WarmcellError], str], ...] = (
         f"there is no {{0}} in {_INDEX}; ask for another version, or for none:\n{{detail}}",
     ),
     (
-        r"No solution found",
+        r"No solution found|requirements are unsatisfiable",
         InvalidInput,
         f"no set of versions meets these requirements for {_GUEST}; loosen or remove one:\n{{detail}}",
     ),

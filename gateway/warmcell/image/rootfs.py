@@ -78,6 +78,19 @@ find /{_SITE} -name '*.py' ! -path '*/tests/*' -print0 |
     xargs -0 -n 500 -P "$(nproc)" python3 -m compileall -qq --invalidation-mode unchecked-hash || true
 chmod -R a+rX /usr /etc /var
 """
+# pip would leave a package's commands behind: they have been moved from where its RECORD has them.
+_UNINSTALL = f"""
+import contextlib, csv, importlib.metadata, importlib.util, os, pathlib, sys
+for name in sys.argv[1:]:
+    [package] = importlib.metadata.distributions(name=name, path=["/{_SITE}"])
+    for file, *_ in filter(None, csv.reader(package.read_text("RECORD").splitlines())):
+        path = pathlib.Path("/usr/local" if file.startswith("bin/") else "/{_SITE}", file)
+        bytecode = [pathlib.Path(importlib.util.cache_from_source(path))] if path.suffix == ".py" else []
+        for one in (*bytecode, path):
+            one.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                os.removedirs(one.parent)
+"""
 # Its arguments are the Python packages that are replaced.
 _INSTALL_LAYER = rf"""
 set -e
@@ -86,12 +99,11 @@ if compgen -G '/debs/*.deb' > /dev/null; then
     dpkg --force-depends --force-unsafe-io --force-confnew --auto-deconfigure --unpack /debs/*.deb
     dpkg --force-unsafe-io --force-confnew --configure --pending
 fi
-if [ $# != 0 ]; then
-    python3 -c 'from pip._internal.cli.main import main; raise SystemExit(main())' \
-        uninstall --quiet --yes --break-system-packages --root-user-action=ignore --no-cache-dir "$@"
-fi
-python3 -m compileall -qq -j0 -x /tests/ --invalidation-mode unchecked-hash \
-    -s /wheels -p /{_SITE} /wheels || true
+python3 -I - "$@" <<'END'{_UNINSTALL}END
+# A file of the recipe's may replace a module, whose old bytecode would be used unchecked.
+compile() {{ python3 -m compileall -qq -j0 -x /tests/ --invalidation-mode unchecked-hash "$@" || true; }}
+compile -s /wheels -p /{_SITE} /wheels
+compile -s /files -p / /files/{_SITE}
 for script in /wheels/bin/*; do mv -f "$script" /usr/local/bin/; done
 rm -rf /wheels/bin /wheels/pip/__pycache__/__main__.*
 cp -alfT /wheels /{_SITE}
@@ -123,7 +135,7 @@ async def build(
     tree, remaining = _Tree(recipe, tools, staging, progress, fresh), recipe.all_layers
     for count in () if fresh else reversed(range(len(recipe.layers))):
         if built := ArtifactStore(tools.home, "roots").find(inputs(recipe, count)):
-            await tree.unpack(built)
+            await tree.begin_from(built)
             remaining = recipe.layers[count:]
             break
     for layer in remaining:
@@ -144,26 +156,24 @@ class _Tree:
         self._progress = progress
         self._fresh = fresh
         self._path = staging / "tree"
+        self._packed: Artifact | None = None  # a root that is yet to be unpacked there
         self.debian: dict[str, str] = {}
         self.python: dict[str, Distribution] = {}
 
-    async def unpack(self, root: Artifact) -> None:
-        self._progress("Unpacking what is built already")
+    async def begin_from(self, root: Artifact) -> None:
+        """It is unpacked as late as can be, so that a misspelt name fails at once."""
         root.hold()
-        await root.verify()
-        self._path.mkdir()
-        await toolchain.run(
-            self._tools,
-            [*_UNPACK, "/rootfs"],
-            writable={"/tree": self._path},
-            read_only={"/rootfs": root / "rootfs"},
-        )
+        self._packed = root
         self.debian = dict(root.metadata["debian"])
-        self.python = distributions.of_root(root) or distributions.installed_in(self._path / _SITE)
+        self.python = distributions.of_root(root)
+        if not self.python:  # it is from before that record
+            await self._unpack()
+            self.python = distributions.installed_in(self._path / _SITE)
 
     async def install(self, layer: Layer) -> None:
         is_lowest, wheels = not self.debian, self._staging / "wheels"
         python = await self._fetch_python(layer, wheels)
+        await self._unpack()
         try:
             self.debian |= await (self._fetch_debian(layer) if is_lowest else self._fetch_more_debian(layer))
         except BuildError as error:
@@ -187,6 +197,20 @@ class _Tree:
         os.chown(packed, os.geteuid(), os.getegid())
         await aio.in_thread(shutil.rmtree, self._path)
         (self._staging / distributions.RECORD).write_bytes(msgspec.json.encode(list(self.python.values())))
+
+    async def _unpack(self) -> None:
+        if not self._packed:
+            return
+        root, self._packed = self._packed, None
+        self._progress("Unpacking what is built already")
+        await root.verify()
+        self._path.mkdir()
+        await toolchain.run(
+            self._tools,
+            [*_UNPACK, "/rootfs"],
+            writable={"/tree": self._path},
+            read_only={"/rootfs": root / "rootfs"},
+        )
 
     async def _fetch_python(self, layer: Layer, wheels: Path) -> dict[str, Distribution]:
         if self.python and not (layer.python or layer.requirements or layer.requirements_file):
