@@ -151,7 +151,7 @@ def test_pip_says_how_to_add_a_package_and_installs_a_wheel(lab, tmp_path):
         archive.writestr("tiny-1.dist-info/RECORD", "")
     with lab.sandbox() as box:
         refusal = box.run("%pip install -q numpy polars").stderr
-        assert ('python = ["polars"]' in refusal, "warmcell image build --recipe" in refusal) == (True, True)
+        assert "warmcell image add polars --image lab\n" in refusal
         assert [box.shell(f"pip install {name}").exit_code for name in ("numpy", "'numpy<1'")] == [0, 1]
         box.files.upload(wheel)
         assert "Successfully installed tiny" in box.run(f"%pip install {wheel.name}").stdout
