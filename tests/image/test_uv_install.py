@@ -16,6 +16,8 @@ def index(tmp_path_factory):
         index.add("apple", "1.0", requires=["pear<2"])
         index.add("pear", "1.0")
         index.add("pear", "2.0")
+        index.add("ipykernel", "6.29")
+        index.add("ipykernel", "7.4")
         yield index
 
 
@@ -51,6 +53,7 @@ async def test_each_kind_of_file_is_read_for_the_guests_python(install, tmp_path
         ("aple", InvalidInput, "there is no package named 'aple' .* check its spelling"),
         ("pear==9", InvalidInput, "there is no pear==9 .* another version"),
         ("apple\npear==2", InvalidInput, "no set of versions .*\n(.*\n)*.*apple depend on pear<2"),
+        ("ipykernel==6.29\nipykernel>=7.4", InvalidInput, "an image needs ipykernel.* remove their pin"),
         ("pear=1", InvalidInput, "a requirement cannot be read.*\n.*requirements.txt"),
         ("--frob", InvalidInput, "a requirement cannot be read"),
         ("-r gone.txt", InvalidInput, r"the requirements name \S+/gone.txt, .* correct the path"),

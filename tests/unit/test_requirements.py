@@ -133,3 +133,16 @@ def test_a_file_that_uv_cannot_install_from_is_refused_with_the_fix(tmp_path, na
     (tmp_path / name).write_text(content)
     with pytest.raises(InvalidInput, match=complaint):
         load(tmp_path, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_lock"),
+    [
+        ("pylock.dev.toml", "", True),
+        ("r.txt", "--require-hashes\r\n", True),
+        ("r.txt", "# --require-hashes", False),
+    ],
+)
+def test_a_lock_is_told_from_a_list_that_may_be_added_to(tmp_path, name, content, is_lock):
+    (tmp_path / name).write_text(content)
+    assert requirements.File(tmp_path / name).is_lock() == is_lock

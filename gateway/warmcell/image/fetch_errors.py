@@ -4,6 +4,7 @@ import re
 
 from warmcell.errors import BuildError, InvalidInput, WarmcellError
 from warmcell.image import fetch
+from warmcell_guest.shared.versions import TESTED_IPYKERNEL
 
 _INDEX = "the index that uv or pip is set to use on the host"
 _GUEST = f"Python {fetch.PYTHON} on Linux"
@@ -25,6 +26,12 @@ _UV: tuple[tuple[str, type[WarmcellError], str], ...] = (
         r"there is no version of (\S+)",
         InvalidInput,
         f"there is no {{0}} in {_INDEX}; ask for another version, or for none:\n{{detail}}",
+    ),
+    (
+        r"you require ipykernel[<>=]",
+        InvalidInput,
+        f"an image needs ipykernel{TESTED_IPYKERNEL}, and the requirements rule that out; remove their pin "
+        "of ipykernel, or of what it needs:\n{detail}",
     ),
     (
         r"No solution found|requirements are unsatisfiable",

@@ -53,10 +53,10 @@ class File:
         """What `-e .` and uv's own settings are relative to."""
         return self.path.parent.parent if self.path.parent.name == "requirements" else self.path.parent
 
-    @property
     def is_lock(self) -> bool:
         """uv takes no other requirement beside one of these."""
-        return bool(re.fullmatch(r"pylock\.([^.]+\.)?toml", self.path.name))
+        is_pylock = re.fullmatch(r"pylock\.([^.]+\.)?toml", self.path.name)
+        return bool(is_pylock) or "--require-hashes" in _lines(self.text())
 
     def check(self) -> None:
         """Refuse a kind of file that uv would misread, or take for a package to build."""

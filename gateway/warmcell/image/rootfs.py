@@ -233,7 +233,7 @@ class _Tree:
                         "put it back, or build the image from its recipe again"
                     )
                 own = [f"--requirements={os.path.relpath(file.path, cwd)}"]
-                runs = [own, runs[0]] if file.is_lock else [own + runs[0]]
+                runs = [own, runs[0]] if file.is_lock() else [own + runs[0]]
         home = self._tools.home
         builder = source_builds.Builder(home, [*self.debian, *layer.debian], self._progress)
         for arguments in runs:
