@@ -100,10 +100,15 @@ if compgen -G '/debs/*.deb' > /dev/null; then
     dpkg --force-unsafe-io --force-confnew --configure --pending
 fi
 python3 -I - "$@" <<'END'{_UNINSTALL}END
+# compileall's own workers need /dev/shm, which a jail lacks.
+compile() {{
+    [ ! -d "$1" ] || find "$1" -name '*.py' ! -path '*/tests/*' -print0 |
+        xargs -0 -r -n 500 -P "$(nproc)" \
+        python3 -m compileall -qq --invalidation-mode unchecked-hash -s "$1" -p /{_SITE} || true
+}}
+compile /wheels
 # A file of the recipe's may replace a module, whose old bytecode would be used unchecked.
-compile() {{ python3 -m compileall -qq -j0 -x /tests/ --invalidation-mode unchecked-hash "$@" || true; }}
-compile -s /wheels -p /{_SITE} /wheels
-compile -s /files -p / /files/{_SITE}
+compile /files/{_SITE}
 for script in /wheels/bin/*; do mv -f "$script" /usr/local/bin/; done
 rm -rf /wheels/bin /wheels/pip/__pycache__/__main__.*
 cp -alfT /wheels /{_SITE}
