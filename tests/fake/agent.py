@@ -131,6 +131,9 @@ class Agent:
     def on_cpu_seconds(self):
         return time.monotonic() if self.python.names.get("spinning") else 0.0
 
+    def on_open_project(self, **_):
+        pass
+
     def on_refresh(self, **_):
         pass
 

@@ -96,7 +96,7 @@ class GuestHandlers:
     def flush(self) -> None:
         if self._workspace.share.client:
             self._workspace.find_changes()
-            if self._workspace.changes["share"].are_waiting():
+            if self._workspace.has_news_for_client():
                 self._workspace.share.tell(FILES_WRITTEN)
         self._platform.sync()
 

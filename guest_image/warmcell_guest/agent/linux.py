@@ -9,7 +9,7 @@ import struct
 
 from warmcell_guest.shared import seccomp
 
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND = 2, 4, 8, 32, 1024, 4096
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND, MS_REC = 2, 4, 8, 32, 1024, 4096, 16384
 INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,6 +44,11 @@ def mount_fuse(target: str, flags: int) -> int:
 def detach(target: str) -> None:
     """Unmount now, though the file system lasts until its last user has gone."""
     _checked(_libc.umount2(target.encode(), 2), target)
+
+
+def pivot_root(new: str, place_for_old: str) -> None:
+    """Every process that had the old root has the new one."""
+    _checked(_libc.syscall(155, os.fsencode(new), os.fsencode(place_for_old)), new)
 
 
 def write_back(file: int) -> None:

@@ -18,6 +18,7 @@ class Platform(abc.ABC):
     group: Group
     share: Share
     tree: Tree  # of the `files` on the disk that was mounted last
+    can_map_merged: bool  # whether `mmap` works in a folder from `merge`
 
     @abc.abstractmethod
     def open_port(self) -> Port: ...
@@ -29,6 +30,10 @@ class Platform(abc.ABC):
     @abc.abstractmethod
     def merge(self, own: str) -> str:
         """A folder that has `own` over the share, and writes to `own`."""
+
+    @abc.abstractmethod
+    def is_held(self, file: int) -> bool:
+        """Whether one of the kernel's own files is open in a folder from `merge`, and cannot be swapped."""
 
     @abc.abstractmethod
     def sync(self) -> None:

@@ -1,5 +1,6 @@
 """The agent's platform in a VM."""
 
+import fcntl
 import os
 import time
 from pathlib import Path
@@ -57,6 +58,8 @@ class Linux(Platform):
     longer matches the template's memory: it comes second, and is mounted on top.
     """
 
+    can_map_merged = True
+
     def __init__(self, disks: list[str]) -> None:
         linux.mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC)
         for folder in (Path("/dev/pts"), Path("/dev/shm"), MOUNTS):
@@ -98,13 +101,25 @@ class Linux(Platform):
         (disk / "overlay").mkdir(exist_ok=True)
         merged = disk.with_suffix(".merged")
         merged.mkdir()
-        layers = f"lowerdir={self.share.path},upperdir={own},workdir={disk}/overlay,index=off,xino=off"
+        layers = f"lowerdir={self.share.path},upperdir={own},workdir={disk}/overlay"
+        # With any of these on, Linux would take the lower layer never to change.
+        layers += ",index=off,xino=off,metacopy=off,redirect_dir=nofollow"
         self.share.serve_during(lambda: linux.mount("workspace", str(merged), "overlay", INERT, layers))
         return str(merged)
 
     def invalidate(self, merged: str) -> None:
         for path in (merged, str(self.share.path)):
             linux.mount("", path, flags=MS_REMOUNT | INERT)
+        self.share.expire()
+
+    def is_held(self, file: int) -> bool:
+        """While it is open at all, Linux's overlay goes on giving that file for its name."""
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        except BlockingIOError:
+            return True
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        return False
 
     def sync(self) -> None:
         os.sync()

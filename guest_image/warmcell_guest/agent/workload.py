@@ -64,9 +64,10 @@ class Workload:
         """Have the kernel process renew what only it can reach, if there is an `identity`, and run a hook."""
         self._ask({"hook": hook, "identity": identity})
 
-    def enter_project(self, root: str, notebook_folder: str) -> None:
+    def enter_project(self, root: str, notebook_folder: str, *, can_map: bool) -> None:
         """Have the kernel process move there. Both paths are absolute."""
-        self._ask({"hook": "open_project", "project": {"root": root, "notebook_folder": notebook_folder}})
+        project = {"root": root, "notebook_folder": notebook_folder, "can_map": can_map}
+        self._ask({"hook": "open_project", "project": project})
 
     def look_at_packages(self, replaced: dict[str, list[str]]) -> InUse:
         """Have the kernel process notice new packages, and say if it uses any of these, by their modules."""

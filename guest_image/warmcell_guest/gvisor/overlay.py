@@ -17,7 +17,7 @@ _COPY = "copy"
 
 
 class Overlay:
-    """Paths are relative, with no `..`, and go through no link. The lower layer has no links."""
+    """Paths are relative, with no `..`, and go through no link."""
 
     def __init__(self, upper: int, lower: int, scratch: int) -> None:
         """Each is a folder's descriptor. `scratch` is on the upper layer's file system."""
@@ -51,8 +51,11 @@ class Overlay:
         if stat.S_ISDIR(found.st_mode):
             os.mkdir(path, 0o755, dir_fd=self.upper)
             return
+        if stat.S_ISLNK(found.st_mode):
+            os.symlink(os.readlink(path, dir_fd=self._lower), path, dir_fd=self.upper)
+            return
         # Made aside, or half of it could be taken for the user's edit, and be written back over the whole.
-        copy = os.open(_COPY, os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=self._scratch)
+        copy = os.open(_COPY, os.O_WRONLY | os.O_CREAT, stat.S_IMODE(found.st_mode), dir_fd=self._scratch)
         try:
             with open(copy, "wb") as new:
                 if content:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 import struct
@@ -17,6 +18,7 @@ from warmcell_guest.shared.fuse import Op
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC
 _CHANGE = struct.Struct("<I4xQQ8xQQ8xII4xI")  # what changes; handle; size; two times' seconds, and ns; mode
+_WRITE = struct.Struct("<QQI12xI")  # handle; offset; size; the file's flags
 _MODE, _SIZE, _MODIFIED, _HANDLE, _NOW = 1, 1 << 3, 1 << 5, 1 << 6, 3 << 7
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
 
@@ -41,6 +43,15 @@ class OverlayServer:
         linux.act_as(USER)
         while True:
             attempt(self._serve_one)
+
+    def inodes_being_written(self) -> set[int]:
+        """For any thread."""
+        inodes = set()
+        for file in list(self._open):
+            with contextlib.suppress(OSError):  # it has been closed meanwhile
+                if fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
+                    inodes.add(os.fstat(file).st_ino)
+        return inodes
 
     def _serve_one(self) -> None:
         request = os.read(self._device, fuse.MAX_WRITE + 4096)
@@ -97,7 +108,8 @@ class OverlayServer:
         return self.on_getattr(node, body)
 
     def on_readlink(self, node: int, body: bytes) -> bytes:
-        return os.fsencode(os.readlink(self._path(node), dir_fd=self._overlay.upper))
+        path = self._path(node)
+        return os.fsencode(os.readlink(path, dir_fd=self._overlay.find(path)[0]))
 
     def on_symlink(self, node: int, body: bytes) -> bytes:
         path = self._child(node, body)
@@ -162,7 +174,9 @@ class OverlayServer:
         return os.pread(file, size, offset)
 
     def on_write(self, node: int, body: bytes) -> bytes:
-        file, offset, size = fuse.READ.unpack_from(body)
+        file, offset, size, flags = _WRITE.unpack_from(body)
+        if flags & os.O_APPEND:  # gVisor's idea of the end may be old, and CREATE was not told of the flag
+            offset = os.fstat(file).st_size
         return struct.pack("<I4x", os.pwrite(file, body[len(body) - size :], offset))
 
     def on_release(self, node: int, body: bytes) -> None:

@@ -84,6 +84,7 @@ class GvisorGroup(Group):
 
 class Gvisor(Platform):
     group: GvisorGroup
+    can_map_merged = False
 
     def __init__(self, heap_offset: int) -> None:
         for descriptor in (FROM_HOST, TO_HOST, MEMORY, *DISKS):
@@ -124,6 +125,9 @@ class Gvisor(Platform):
 
     def merge(self, own: str) -> str:
         return str(_MERGED)
+
+    def is_held(self, file: int) -> bool:
+        return os.fstat(file).st_ino in self._overlay.inodes_being_written()
 
     def sync(self) -> None:
         """gVisor does not note a write through `mmap`, so any file that could have had one is read again."""

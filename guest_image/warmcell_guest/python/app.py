@@ -16,7 +16,7 @@ from traitlets.config import Config
 from warmcell_guest import installer
 from warmcell_guest import services as services  # so that clones find it imported
 from warmcell_guest.common import immortalize, interrupt_wakeup, options, output_socket
-from warmcell_guest.python import environment, formatters, hooks, output, packages, private_api
+from warmcell_guest.python import environment, explain, formatters, hooks, output, packages, private_api
 from warmcell_guest.shared.wire import Lane
 
 
@@ -99,6 +99,7 @@ def main(connection_file: str, hook: int, *writers: int) -> None:
     assert app.shell is not None
     app.shell.events.register("post_execute", environment.save)
     formatters.install(app.shell)
+    explain.install(app.shell)
     installer.install_magic(app.shell)
     interrupt_wakeup.accept()
     hooks.serve(socket.socket(fileno=hook), app.session)

@@ -1,9 +1,10 @@
-"""The agent's line into the kernel process: for a clone's identity, and for the recipe's hooks.
+"""The agent's line into the kernel process: for a clone's identity, its project, and the recipe's hooks.
 
 A thread of its own costs far less than a Jupyter request, and works while a cell is running.
 """
 
 import json
+import os
 import socket
 import threading
 from types import CodeType
@@ -11,7 +12,7 @@ from typing import Any
 
 from jupyter_client.session import Session
 
-from warmcell_guest.python import environment, identity, packages
+from warmcell_guest.python import environment, explain, identity, packages, project_scripts
 
 _hooks: dict[str, list[CodeType]] = {}
 _namespace: dict[str, Any] = {}
@@ -33,6 +34,8 @@ def serve(line: socket.socket, session: Session) -> None:
                 result = packages.look(request["packages"]) if "packages" in request else b""
                 if request.get("identity"):
                     identity.renew(session, **request["identity"])
+                if request.get("project"):
+                    _enter_project(**request["project"])
                 for code in _hooks.get(request["hook"], []):
                     exec(code, _namespace)
                 environment.save()
@@ -43,3 +46,10 @@ def serve(line: socket.socket, session: Session) -> None:
 
     line.set_inheritable(False)
     threading.Thread(target=run, name="Hooks", daemon=True).start()
+
+
+def _enter_project(*, root: str, notebook_folder: str, can_map: bool) -> None:
+    os.chdir(notebook_folder)
+    explain.project = explain.Project(root, can_map)
+    if not can_map:
+        project_scripts.enable(root)

@@ -9,6 +9,7 @@ import random
 import ssl
 import sys
 import tempfile
+import time
 from types import ModuleType
 
 from jupyter_client.session import Session
@@ -28,6 +29,8 @@ def renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_ra
     jupyter.session = session
     if env is not None:
         os.environ.update(env)
+        if "TZ" in env:
+            time.tzset()
         os.chdir(WORKSPACE)
 
 

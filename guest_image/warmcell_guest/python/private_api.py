@@ -9,11 +9,16 @@ import tempfile
 from typing import Any
 
 from ipykernel import iostream, kernelapp, kernelbase, subshell_manager
+from IPython.core.interactiveshell import InteractiveShell
 from packaging.specifiers import SpecifierSet
 
 from warmcell_guest.shared.versions import TESTED_IPYKERNEL
 
-_ALWAYS: dict[Any, list[str]] = {tempfile: ["_name_sequence"], atexit: ["_run_exitfuncs"]}
+_ALWAYS: dict[Any, list[str]] = {
+    tempfile: ["_name_sequence"],
+    atexit: ["_run_exitfuncs"],
+    InteractiveShell: ["_showtraceback"],
+}
 _IN_IPYKERNEL: dict[Any, list[str]] = {
     iostream.IOPubThread: ["send_multipart", "schedule"],
     iostream.OutStream: ["_flush", "_watch_pipe_fd", "flush_timeout"],

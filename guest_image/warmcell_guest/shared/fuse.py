@@ -3,7 +3,6 @@
 import enum
 import itertools
 import os
-import stat
 import struct
 from collections.abc import Iterable
 
@@ -15,6 +14,8 @@ READ = struct.Struct("<QQI")  # handle, offset, size; a release or an interrupt 
 
 _ATOMIC_TRUNCATE, _BIG_WRITES = 1 << 3, 1 << 5
 _ASYNC_READ, _AUTO_INVAL_DATA, _PARALLEL_DIROPS, _MAX_PAGES = 1, 1 << 12, 1 << 18, 1 << 22
+
+_NOTIFY_INVAL_INODE = 2
 
 _generations = itertools.count(1)
 
@@ -37,17 +38,16 @@ def answer(number: int, body: bytes = b"", error: int = 0) -> bytes:
     return struct.pack("<IiQ", 16 + len(body), -error, number) + body
 
 
-def attributes(node: int, user: int, is_folder: bool, size: int, modified_ns: int) -> bytes:
-    return _attributes(
-        node, user, stat.S_IFDIR | 0o755 if is_folder else stat.S_IFREG | 0o644, size, modified_ns
-    )
+def expiry_of(node: int) -> bytes:
+    """A notification that its attributes are no longer valid. Linux then asks again, and never waits."""
+    return struct.pack("<IiQQqq", 40, _NOTIFY_INVAL_INODE, 0, node, -1, 0)
 
 
 def attributes_of(node: int, user: int, found: os.stat_result) -> bytes:
-    return _attributes(node, user, found.st_mode, found.st_size, found.st_mtime_ns)
+    return attributes(node, user, found.st_mode, found.st_size, found.st_mtime_ns)
 
 
-def _attributes(node: int, user: int, mode: int, size: int, modified_ns: int) -> bytes:
+def attributes(node: int, user: int, mode: int, size: int, modified_ns: int) -> bytes:
     seconds, nanoseconds = divmod(max(modified_ns, 0), 10**9)
     times = (*[seconds] * 3, *[nanoseconds] * 3)
     return struct.pack("<6Q10I", node, size, -(-size // 512), *times, mode, 1, user, user, 0, 1 << 17, 0)

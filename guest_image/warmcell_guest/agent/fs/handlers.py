@@ -1,8 +1,10 @@
 """Serves the calls about /workspace. `shared.calls` says what each must do."""
 
 import contextlib
+from concurrent.futures import Future
 
 from warmcell_guest.agent.dispatch import serves
+from warmcell_guest.agent.fs import newer_versions
 from warmcell_guest.agent.fs.files import FileAccess
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform
@@ -23,7 +25,7 @@ class FileHandlers:
     def changed_files(self, *, since: str = "cell") -> list[calls.ChangedFile]:
         self._workspace.find_changes()
         self._platform.keep_files()
-        return self._workspace.changes[since].take()
+        return self._workspace.take_changes(since)
 
     @serves(calls.TrackChanges)
     def track_changes(self, *, since: str) -> None:
@@ -33,14 +35,28 @@ class FileHandlers:
     def untrack_changes(self, *, since: str) -> None:
         self._workspace.untrack(since)
 
+    @serves(calls.OpenProject)
+    def open_project(self, *, project: calls.Project) -> None:
+        share = self._workspace.share
+        if share.client and not share.mounted_at:
+            with self._workspace.opening_project(**project) as root:
+                folder, can_map = root / project["notebook_folder"], self._platform.can_map_merged
+                self._workload.enter_project(str(root), str(folder), can_map=can_map)
+
     @serves(calls.Refresh)
-    def refresh(self, *, superseded: list[str], touched: list[str]) -> None:
-        for action, paths in ((self._files.remove, superseded), (self._files.touch, touched)):
-            for path in paths:
-                with contextlib.suppress(OSError):
-                    action(path)
-        self._workspace.invalidate()
-        self._workspace.share.ask_again()
+    def refresh(self, *, superseded: list[str], touched: list[str]) -> Future[None] | None:
+        workspace = self._workspace
+        still_open = [path for path in superseded if not newer_versions.drop(self._platform, workspace, path)]
+        if superseded and workspace.removals:
+            workspace.find_changes()
+            for path in superseded:
+                workspace.removals.forget(path)
+        for folder in touched:
+            with contextlib.suppress(OSError):
+                self._files.touch(folder)
+        workspace.invalidate()
+        workspace.share.ask_again()
+        return newer_versions.rewrite_in_background(workspace, still_open) if still_open else None
 
     @serves(calls.ListFiles)
     def list_files(self, *, path: str, after: str) -> list[calls.FileInfo]:

@@ -30,7 +30,7 @@ class Node:
 class Folder(Node):
     """A folder. It has one place; or none, if it is the root or has been removed."""
 
-    __slots__ = ("children",)
+    __slots__ = ("__weakref__", "children")
 
     def __init__(self, found: os.stat_result) -> None:
         super().__init__(found)
