@@ -87,6 +87,16 @@ def is_alive(process):
         return False
 
 
+def files_in(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+
+
 def scratch_folders(home, pid):
     return list((home / "run").glob(f"{pid}-*"))
 
@@ -147,6 +157,18 @@ def output_of(client, code, **options):
     answer = client.execute_interactive(code, output_hook=keep, timeout=DEADLINE, **options)
     assert answer["content"]["status"] == "ok", answer["content"]
     return "".join(pieces)
+
+
+def failure_of(client, code):
+    """A failing cell's traceback, and what it prints after that."""
+    pieces = []
+
+    def keep(message):
+        pieces.extend(message["content"].get("traceback") or [message["content"].get("text", "")])
+
+    answer = client.execute_interactive(code, output_hook=keep, timeout=DEADLINE, stop_on_error=False)
+    assert answer["content"]["status"] == "error", answer["content"]
+    return "\n".join(filter(None, pieces))
 
 
 def next_output(client, kind):

@@ -162,7 +162,9 @@ class Settings:
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{self.base_path}"
 
     workspace: str = _setting(
-        "auto", _one_of("auto", "read", "write", "none"), "How a notebook's folder is shared with its kernel."
+        "auto",
+        _one_of("auto", "read", "write", "none"),
+        "How a notebook's project is shared with its kernel.",
     )
     project_root: str = _setting(
         "auto", _project_root, "The folder that is shared: auto, notebook (only its folder) or a path."
@@ -197,6 +199,9 @@ class Settings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
+_OF_SERVERS = re.compile(r"(owner_)?max_(?!lifetime).*|allowed_.*|tls_.*|ip|port|base_path|pool|state_dir")
+# Those that a kernelspec may give. A token there would be on show in the list of processes.
+KERNEL_SETTINGS = tuple(name for name in FIELDS if name != "token" and not _OF_SERVERS.fullmatch(name))
 
 
 def config_path() -> Path:

@@ -9,25 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from helpers import DEADLINE, next_output, output_of, wait_for
+from helpers import DEADLINE, files_in, next_output, output_of, wait_for
 from warmcell._util import portal
 from warmcell.jupyter.share.folder import Folder, Question
+from warmcell.jupyter.share.layers import Layers
+from warmcell.jupyter.share.ledger import Ledger
+from warmcell.jupyter.share.project import Project
 from warmcell.models import Refresh
 
-
-@pytest.fixture(params=["local", "remote"])
-def begin(request, launch, tmp_path):
-    config = {}
-    if request.param == "remote":
-        gateway = request.getfixturevalue("gateway")
-        config = {"url": gateway.url, "token": gateway.token}
-    return lambda folder=tmp_path, **more: launch(config | more, cwd=folder)
+here_and_remote = pytest.mark.parametrize("begin", ["provisioner", "remote"], indirect=True)
 
 
-def files_in(folder):
-    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
-
-
+@here_and_remote
 def test_files_and_modules_are_there_as_they_are_now(begin, tmp_path):
     (tmp_path / "data.csv").write_text("n\n1\n2\n")
     (tmp_path / "pkg").mkdir()
@@ -50,6 +43,7 @@ def test_files_and_modules_are_there_as_they_are_now(begin, tmp_path):
     assert not (tmp_path / "warmcell-out").exists()
 
 
+@here_and_remote
 def test_hidden_files_and_links_that_leave_are_never_shared(begin, tmp_path):
     (folder := tmp_path / "notebooks").mkdir()
     (folder / ".git").mkdir()
@@ -98,9 +92,9 @@ def test_a_huge_folder_is_not_read_until_it_is_used(launch, tmp_path, monkeypatc
     assert len(asked) < 50
 
 
+@here_and_remote
 def test_what_is_written_comes_back_by_the_end_of_the_cell_and_overwrites_nothing(begin, tmp_path):
-    (tmp_path / "warmcell-out").mkdir()
-    mine = {"data.csv": "mine", "doomed": "mine", "warmcell-out/report.txt": "an earlier run's"}
+    mine = {"data.csv": "mine", "doomed": "mine"}
     for name, content in mine.items():
         (tmp_path / name).write_text(content)
     _, client = begin()
@@ -112,7 +106,7 @@ def test_what_is_written_comes_back_by_the_end_of_the_cell_and_overwrites_nothin
             reply=True,
             timeout=DEADLINE,
         )
-        written = {"data.csv": "mine" + "+" * n, "report-2.txt": str(n), "d/run": "x"}
+        written = {"data.csv": "mine" + "+" * n, "report.txt": str(n), "d/run": "x"}
         assert files_in(tmp_path) == mine | {
             f"warmcell-out/{name}": content for name, content in written.items()
         }
@@ -135,9 +129,10 @@ def test_ordinary_work_on_shared_files_is_as_on_a_copy_of_them(launch, tmp_path)
     expected = subprocess.check_output(
         [sys.executable, "-c", f"import subprocess; {run}"], cwd=tmp_path / "copy"
     )
-    assert output_of(client, f"import subprocess; {run}") == expected.decode()
+    assert output_of(client, f"import subprocess; {run}").startswith(f"{expected.decode()}warmcell: saved")
 
 
+@here_and_remote
 def test_writing_in_place(begin, tmp_path):
     (folder := tmp_path / "notebooks").mkdir()
     (folder / "out").symlink_to(tmp_path)
@@ -174,7 +169,8 @@ def test_in_place_never_replaces_a_newer_file_of_the_users_nor_opens_up_a_privat
         (tmp_path / name).write_text("user")
     asyncio.run(portal.call(manager.provisioner.bridged.handle.refresh_share(Refresh())))
     next_output(client, "stream")
-    assert output_of(client, "print(open('opened').read(), open('rival').read())") == "user user\n"
+    told = output_of(client, "print(open('opened').read(), open('rival').read())")
+    assert (told.splitlines()[0], "saved as rival-2" in told) == ("user user", True)
     assert files_in(tmp_path) == {
         "opened": "user",
         "rival": "user",
@@ -185,6 +181,7 @@ def test_in_place_never_replaces_a_newer_file_of_the_users_nor_opens_up_a_privat
     assert (tmp_path / "private").stat().st_mode & 0o777 == 0o600
 
 
+@here_and_remote
 def test_what_is_written_between_cells_comes_back_before_a_sleep(begin, tmp_path):
     _, client = begin(idle_suspend=3)
     output_of(client, "import threading; threading.Timer(1, lambda: open('late', 'w').close()).start()")
@@ -200,6 +197,7 @@ def test_a_linked_outbox_and_a_path_without_end_are_refused(launch, tmp_path):
     assert os.listdir(tmp_path) == ["clone"]
 
 
+@here_and_remote
 def test_none_shares_nothing(begin, tmp_path):
     (tmp_path / "data").write_text("d")
     _, client = begin(workspace="none")
@@ -238,7 +236,7 @@ def test_a_guest_that_has_been_taken_over_can_ask_for_nothing_more(tmp_path, pat
     (tmp_path / "root/sub").mkdir()
     for name in ("outside", "root/ours/key"):
         (tmp_path / name).touch()
-    folder = Folder(tmp_path / "root", never=[tmp_path / "root/ours"])
+    folder = Folder(Layers(Project.of(tmp_path / "root"), Ledger(tmp_path)), never=[tmp_path / "root/ours"])
     assert [folder.answer(Question(1, op, path)) for op in ("stat", "list", "read")] == [
         ({"id": 1, "errno": 2}, [])
     ] * 3

@@ -69,7 +69,11 @@ def test_the_shipped_kernelspec_is_the_one_that_the_code_describes():
 
 def test_an_installed_kernelspec_starts_a_vm(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
-    assert warmcell("kernelspec", "install", "--name", "boxed", "--image", "default").returncode == 0
+    monkeypatch.setenv("CHOSEN", "yes")
+    monkeypatch.chdir(tmp_path)
+    flags = ["--image", "default", "--workspace", "write", "--pass-env", "CHOSEN", "--project-root", "."]
+    assert warmcell("kernelspec", "install", "--name", "boxed", *flags).returncode == 0
     assert (tmp_path / "kernels/boxed/logo-64x64.png").exists()
     with run_kernel(kernel_name="boxed") as client:
-        assert output_of(client, "import os; print(os.getcwd())") == "/workspace\n"
+        output_of(client, "!echo $CHOSEN $USER $PWD >written")
+    assert (tmp_path / "written").read_text() == f"yes user {tmp_path}\n"

@@ -44,6 +44,11 @@ def test_the_sdk_of_today_works_with_the_gateway_of_a_release(release, gateways)
     assert gateways[release].http.get("/api/kernels").json() == []
 
 
+def test_a_notebook_shares_its_folder_with_the_gateway_of_another_release(release, gateways):
+    for client, server in ((release, TODAY), (TODAY, release)):
+        assert run_program("notebook_tour.py", client, gateways[server]).strip() == "read"
+
+
 def test_every_public_name_of_a_release_is_still_there(release, gateways):
     then, now = (
         set(run_program("public_names.py", installation, gateways[installation]).splitlines())

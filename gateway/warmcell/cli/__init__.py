@@ -2,7 +2,7 @@
 
 import click
 
-from warmcell.cli import diagnostics, image, kernels, kernelspec, mcp, run, serve, token
+from warmcell.cli import changes, diagnostics, image, kernels, kernelspec, mcp, run, serve, token
 from warmcell.cli.common import Group
 
 
@@ -17,6 +17,7 @@ for command in (
     serve.serve,
     image.image,
     kernelspec.kernelspec,
+    changes.changes,
     mcp.mcp,
     token.token,
     *kernels.COMMANDS,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from warmcell._util import text
-from warmcell._util.safe_write import DEFAULT_NAME, SafeWriter
+from warmcell._util.safe_write import DEFAULT_NAME, SafeWriter, free_name
 from warmcell.errors import WarmcellError
 from warmcell.execution import Error, Result
 from warmcell.workspace import Sink
@@ -68,12 +68,14 @@ class Outputs:
     def create(self, name: str) -> Iterator[Sink]:
         """A file that cannot be saved is reported, and stops no other."""
         try:
-            with self._writer.create(f"{self._prefix}{name}") as write:
-                yield write
+            with self._writer.draft(f"{self._prefix}{name}") as draft:
+                yield draft.write
+                path = free_name(draft.path)
+                draft.publish(path)
         except WarmcellError as error:
             note(f"Not saved: {name}: {error}")
         else:
-            note(f"Saved {self._writer.saved.popitem()[1][0]}")
+            note(f"Saved {path}")
 
     def _save_chart(self, data: dict[str, Any]) -> bool:
         for kind, suffix in _CHARTS.items():

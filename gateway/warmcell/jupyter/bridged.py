@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import os
 import signal
 import uuid
 from pathlib import Path
 from typing import Self
 
+import tzlocal
+
 from warmcell._util import aio
 from warmcell._util.units import MIB
-from warmcell.errors import InvalidInput, NotFound, Unavailable, Unsupported, WarmcellError
+from warmcell.errors import NotFound, Unavailable, Unsupported, WarmcellError
 from warmcell.jupyter.bridge import Bridge, Endpoints
-from warmcell.jupyter.share.relay import Sharing, is_readable
+from warmcell.jupyter.share.project import Project
+from warmcell.jupyter.share.relay import Sharing, execution_state, is_readable
 from warmcell.models import NewKernel, PolicyOptions
 from warmcell.protocol import factory, kernelspec
-from warmcell.protocol.activity import Status
 from warmcell.protocol.message import Message
 from warmcell.service import Channels, KernelHandle, service_for
 from warmcell.settings import FIELDS, Settings
@@ -29,7 +32,7 @@ _OF_GATEWAYS = [name for name in FIELDS if "max_" in name or name in ("pool", "s
 
 
 class BridgedKernel:
-    """A KernelHandle behind ZMQ sockets, with its notebook's folder and an exit code."""
+    """A KernelHandle behind ZMQ sockets, with its notebook's project and an exit code."""
 
     def __init__(
         self, handle: KernelHandle, channels: Channels, sharing: Sharing, endpoints: Endpoints
@@ -44,10 +47,12 @@ class BridgedKernel:
         self.bridge = Bridge(self, endpoints)
 
     @classmethod
-    async def start(cls, settings: Settings, endpoints: Endpoints, folder: Path) -> Self:
+    async def start(
+        cls, settings: Settings, endpoints: Endpoints, folder: Path, server_root: Path | None = None
+    ) -> Self:
         """Start a kernel. If this fails or is cancelled, nothing is left behind."""
-        folder, session = folder.resolve(), uuid.uuid4().hex
-        wanted = _wanted(settings, session if is_readable(settings, folder) else None)
+        project, session = Project.of(folder, settings.project_root, server_root), uuid.uuid4().hex
+        wanted = _wanted(settings, session if is_readable(settings, project) else None)
         if not settings.url:
             settings = dataclasses.replace(settings, **dict.fromkeys(_OF_GATEWAYS, 0))  # type: ignore[arg-type]
         handle = await service_for(settings).create(wanted)
@@ -57,9 +62,9 @@ class BridgedKernel:
             channels = await handle.connect(session)
             undo.push_async_callback(channels.close)
             disk_bytes = (await handle.describe()).warmcell.size["disk_mib"] * MIB
-            bridged = cls(
-                handle, channels, Sharing(handle, channels, settings, folder, disk_bytes), endpoints
-            )
+            sharing = Sharing(handle, channels, settings, project, disk_bytes)
+            await sharing.open()
+            bridged = cls(handle, channels, sharing, endpoints)
             undo.pop_all()
         return bridged
 
@@ -79,7 +84,7 @@ class BridgedKernel:
     async def receive(self) -> Message | None:
         """The next message for clients. A death becomes the exit code, for the manager to announce."""
         while message := await self._sharing.receive():
-            state = _execution_state(message)
+            state = execution_state(message)
             if state not in ("restarting", "dead"):
                 self._awaits_start &= state != "starting"
                 return message
@@ -112,6 +117,7 @@ class BridgedKernel:
             self.exit_code, self._awaits_start = None, True
             try:
                 await self.handle.restart()
+                await self._sharing.open()
             except BaseException:
                 self._set_exit_code(1)
                 raise
@@ -125,6 +131,7 @@ class BridgedKernel:
             await _remove(self.handle)
             await self._channels.close()
             await self.bridge.close()
+            self._sharing.close()
 
         await aio.uninterrupted(close())
 
@@ -152,7 +159,19 @@ def _wanted(settings: Settings, share_with: str | None) -> NewKernel:
     given = settings.given if settings.url else ()
     policy = {name: getattr(settings, name) for name in PolicyOptions.__struct_fields__ if name in given}
     name = kernelspec.name_for(settings.image) if "image" in given else None
-    return NewKernel(name=name, share_with=share_with, auto_restart=False, **policy)
+    return NewKernel(
+        name=name, env=_environment(settings), share_with=share_with, auto_restart=False, **policy
+    )
+
+
+def _environment(settings: Settings) -> dict[str, str]:
+    """The host's time zone, and those of its variables that the user has chosen."""
+    zone = os.environ.get("TZ")
+    if zone is None or zone.startswith(("/", ":")):
+        with contextlib.suppress(LookupError, OSError, ValueError):  # then it is UTC
+            zone = tzlocal.get_localzone_name()
+    chosen = {name: os.environ[name] for name in settings.pass_env if name in os.environ}
+    return ({"TZ": zone} if zone else {}) | chosen
 
 
 async def _remove(handle: KernelHandle) -> None:
@@ -163,9 +182,3 @@ async def _remove(handle: KernelHandle) -> None:
     except (WarmcellError, TimeoutError) as error:
         log.warning("kernel %s is left on the gateway until it expires: %s", handle.id, error)
     await handle.close()
-
-
-def _execution_state(message: Message) -> str | None:
-    with contextlib.suppress(InvalidInput):
-        return message.read(Status).execution_state if message.type == "status" else None
-    return None

@@ -16,7 +16,7 @@ from warmcell.errors import InvalidInput, WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
 from warmcell.jupyter.bridged import BridgedKernel
 from warmcell.protocol.message import decode
-from warmcell.settings import Settings
+from warmcell.settings import FIELDS, KERNEL_SETTINGS, Settings
 
 
 class _Connection(msgspec.Struct):
@@ -31,6 +31,18 @@ class _Connection(msgspec.Struct):
     signature_scheme: str = "hmac-sha256"
 
 
+class _Server(msgspec.Struct):
+    root_dir: str
+
+
+def read_server_root(runtime_folder: Path) -> Path | None:
+    """The root of the Jupyter server that started us, if one did, from its file beside its kernels'."""
+    with contextlib.suppress(OSError, InvalidInput):
+        path = runtime_folder / f"jpserver-{os.environ.get('JPY_PARENT_PID')}.json"
+        return Path(decode(path.read_bytes(), _Server, str(path)).root_dir)
+    return None
+
+
 def read_endpoints(path: Path) -> Endpoints:
     try:
         file = decode(path.read_bytes(), _Connection, f"the connection file {path}")
@@ -40,7 +52,7 @@ def read_endpoints(path: Path) -> Endpoints:
     return Endpoints(file.transport, file.ip, ports, file.key.encode(), file.signature_scheme)
 
 
-async def serve(settings: Settings, endpoints: Endpoints) -> int:
+async def serve(settings: Settings, endpoints: Endpoints, server_root: Path | None = None) -> int:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     bridged: BridgedKernel | None = None
@@ -64,7 +76,7 @@ async def serve(settings: Settings, endpoints: Endpoints) -> int:
         loop.add_signal_handler(signal.SIGINT, lambda: aio.spawn(interrupt()))
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
         aio.spawn(follow_parent())
-    bridged = await BridgedKernel.start(settings, endpoints, Path.cwd())
+    bridged = await BridgedKernel.start(settings, endpoints, Path.cwd(), server_root)
     try:
         return await bridged.wait()
     finally:
@@ -72,15 +84,18 @@ async def serve(settings: Settings, endpoints: Endpoints) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("-f", dest="connection_file", type=Path, required=True)
-    parser.add_argument("--image")
-    parser.add_argument("--url")
+    for name in KERNEL_SETTINGS:
+        parser.add_argument("--" + name.replace("_", "-"), help=FIELDS[name].metadata["help"])
     arguments, _ = parser.parse_known_args()  # clients add options that are meant for ipykernel
     logging.basicConfig(level=logging.INFO, format="warmcell: %(message)s")
     try:
-        settings = Settings.load({"image": arguments.image, "url": arguments.url})
-        code = asyncio.run(serve(settings, read_endpoints(arguments.connection_file)))
+        settings = Settings.load(
+            {name: getattr(arguments, name) for name in KERNEL_SETTINGS}, "the kernelspec"
+        )
+        file = arguments.connection_file
+        code = asyncio.run(serve(settings, read_endpoints(file), read_server_root(file.parent)))
     except asyncio.CancelledError:
         code = -signal.SIGTERM
     except WarmcellError as error:

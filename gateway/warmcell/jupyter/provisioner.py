@@ -93,7 +93,10 @@ class WarmcellProvisioner(KernelProvisionerBase):
             await self.bridged.restart()
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
-            self.bridged = await BridgedKernel.start(settings, self._endpoints(), self._folder)
+            server_root = getattr(self._manager.parent, "root_dir", None)  # only Jupyter Server's has one
+            self.bridged = await BridgedKernel.start(
+                settings, self._endpoints(), self._folder, Path(server_root) if server_root else None
+            )
             for path in self.bridged.bridge.endpoints.paths:
                 Path(f"{path}.kept").unlink(missing_ok=True)
                 Path(f"{path}.kept").hardlink_to(path)

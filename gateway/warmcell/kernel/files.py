@@ -45,6 +45,9 @@ def not_saved_yet(error: GuestError) -> str:
 
 
 async def refresh(kernel: Kernel, news: Refresh) -> None:
+    if news.project:
+        project = calls.Project(root=news.project.root, notebook_folder=news.project.notebook_folder)
+        await kernel.call(calls.OpenProject(project=project))
     await kernel.call(calls.Refresh(superseded=news.superseded, touched=news.touched))
 
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 import urllib.parse
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,13 @@ def name_for(image: str) -> str:
     return NAME if image == "default" else f"{NAME}-{image}"
 
 
-def spec(image: str | None = None, python: str = "python", url: str | None = None) -> dict[str, Any]:
-    """With no `image`, the settings choose. jupyter_client reads "python" as its own interpreter."""
+def spec(image: str | None = None, python: str = "python", **settings: str) -> dict[str, Any]:
+    """With no `image`, the user's settings choose. jupyter_client reads "python" as its own interpreter."""
     argv = [python, "-P", "-m", "warmcell.jupyter.launcher", "-f", "{connection_file}"]
-    config = {name: value for name, value in (("image", image), ("url", url)) if value}
+    config = ({"image": image} if image else {}) | settings
     return {
-        "argv": argv + [word for name, value in config.items() for word in (f"--{name}", value)],
+        "argv": argv
+        + [word for name, value in config.items() for word in ("--" + name.replace("_", "-"), value)],
         "display_name": "Python (warmcell)" if image in (None, "default") else f"Python (warmcell: {image})",
         "language": "python",
         "interrupt_mode": "signal",
@@ -40,15 +42,18 @@ def logos() -> list[Path]:
     return []
 
 
-def install(name: str, image: str | None, url: str | None) -> str:
+def install(name: str, settings: Mapping[str, str]) -> str:
     """Install for this user, and return where."""
     from jupyter_client.kernelspec import KernelSpecManager
 
     # A Jupyter in another environment hides a spec whose provisioner it lacks. The launcher needs none.
-    portable: dict[str, Any] = spec(image, sys.executable, url) | (
+    portable: dict[str, Any] = spec(python=sys.executable, **settings) | (
         {} if sys.platform == "win32" else {"metadata": {}}
     )
-    portable["display_name"] += f" on {urllib.parse.urlsplit(url).netloc}" if url else ""
+    if "url" in settings:
+        portable["display_name"] += f" on {urllib.parse.urlsplit(settings['url']).netloc}"
+    elif name != name_for(settings.get("image", "default")):  # or two kernelspecs would look alike
+        portable["display_name"] = f"Python (warmcell: {name})"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.json").write_text(json.dumps(portable, indent=2) + "\n")
         for logo in logos():

@@ -1,1 +1,1 @@
-"""Shares the folder beside a notebook with its kernel."""
+"""Shares a notebook's project with its kernel."""

@@ -1,20 +1,23 @@
-"""What a kernel may see of the folder beside its notebook. Each question comes from the guest."""
+"""What a kernel may see of its notebook's project. Each question comes from the guest."""
 
 import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Literal
 
 import msgspec
 
-from warmcell._util import safe_write
+from warmcell._util.safe_write import DEFAULT_NAME, is_hidden
+from warmcell.errors import HostError
+from warmcell.jupyter.share.layers import Fingerprint, Found, Layers
 from warmcell_guest.shared import fuse
 
 MAX_LISTED = 15 << 20  # bytes of a listing, which has to fit in a message: some 350,000 names
 
 _HIDDEN_ON_WINDOWS = 2
+_REFUSALS = (OSError, ValueError, RuntimeError, HostError)
 
 
 class Question(msgspec.Struct):
@@ -23,84 +26,108 @@ class Question(msgspec.Struct):
     path: str
     offset: Annotated[int, msgspec.Meta(ge=0, le=2**62)] = 0
     size: Annotated[int, msgspec.Meta(ge=0, le=fuse.MAX_READ)] = 0
+    links: bool = False  # whether the guest follows them itself
 
 
-def is_too_much(folder: Path) -> bool:
-    """Whether it is the user's home, or holds it, or is a root."""
-    return folder == folder.parent or Path.home().resolve().is_relative_to(folder)
+class _LeadsOut(FileNotFoundError):
+    """The name goes through a link to somewhere outside the project."""
 
 
 class Folder:
-    """A read-only view of a folder on the host. Its methods block."""
+    """A read-only view of a project's layers. Its methods block."""
 
-    def __init__(self, root: Path, never: Sequence[Path]) -> None:
-        self.root = root
+    def __init__(self, layers: Layers, never: Sequence[Path]) -> None:
+        self.refused_link: str | None = None  # the last that the kernel asked for, and that leads out
+        self._layers = layers
+        self._project = layers.project
         self._never = [path.resolve() for path in never]
-        self._served: set[tuple[str, safe_write.Stamp]] = set()
-        self._listed: dict[str, safe_write.Stamp | None] = {}
+        self._listed: dict[str, Fingerprint] = {}
 
     def answer(self, question: Question) -> tuple[dict[str, object], list[bytes]]:
         """A reply's content and buffers. What is not shared is not there."""
+        reply: dict[str, object] = {"id": question.id}
         try:
-            path, found = self._find(self.root / question.path, question.path)
+            name = self._project.current_name(question.path)
+            real = self._real_name(name)
             if question.op == "stat":
-                self._served.add((question.path, (found.st_size, found.st_mtime_ns)))
-                return {"id": question.id, "stat": [path.is_dir(), found.st_size, found.st_mtime_ns]}, []
+                is_link = question.links and self._layers.path(name).is_symlink()
+                return reply | ({"stat": [False, 0, 0], "link": real} if is_link else self._stat(real)), []
+            found = self._find(real)
             if question.op == "list":
-                self._listed[path.relative_to(self.root).as_posix()] = safe_write.stamp(path)
-                return {"id": question.id}, [fuse.listing(self._entries(path))[:MAX_LISTED]]
-            with path.open("rb") as file:
+                self._listed[question.path] = self._listing_stamps(real)
+                return reply, [fuse.listing(self._entries(real, links=question.links))[:MAX_LISTED]]
+            with self._layers.path(found.name).open("rb") as file:
                 file.seek(question.offset)
-                return {"id": question.id}, [file.read(question.size)]
-        except (OSError, ValueError, RuntimeError) as error:
-            return {
-                "id": question.id,
-                "errno": errno.EACCES if isinstance(error, PermissionError) else errno.ENOENT,
-            }, []
+                return reply, [file.read(question.size)]
+        except _REFUSALS as error:
+            if isinstance(error, _LeadsOut):
+                self.refused_link = question.path
+            return reply | {"errno": errno.EACCES if isinstance(error, PermissionError) else errno.ENOENT}, []
 
     def touched(self, most: int) -> list[str]:
         """The folders whose names have changed since the kernel listed them."""
         names = [
-            name for name, stamp in list(self._listed.items()) if safe_write.stamp(self.root / name) != stamp
+            name
+            for name, stamps in list(self._listed.items())
+            if self._listing_stamps(self._project.current_name(name)) != stamps
         ][:most]
         for name in names:
             del self._listed[name]
         return names
 
-    def has_served(self, name: str, stamp: safe_write.Stamp) -> bool:
-        return (name, stamp) in self._served
-
     def is_off_limits(self, real: Path) -> bool:
         return any(map(real.is_relative_to, self._never))
 
-    def _find(self, path: Path, name: str) -> tuple[Path, os.stat_result]:
-        """Where a name really leads. Neither it nor that may be hidden, or outside."""
-        if safe_write.is_hidden(name) or not path.is_relative_to(self.root):
+    def _real_name(self, name: str) -> str:
+        """Where a name leads, whether or not anything is there. Neither may be hidden, or outside."""
+        root = self._project.root
+        if is_hidden(name) or any(PurePath(part).name != part for part in name.split("/")) or name[:1] == "/":
             raise FileNotFoundError
-        real = path.resolve(strict=True)
-        inside, found = real.relative_to(self.root).parts, real.stat()
-        is_hidden = safe_write.is_hidden("/".join(inside)) or (
-            inside and getattr(found, "st_file_attributes", 0) & _HIDDEN_ON_WINDOWS
-        )
-        if (
-            is_hidden
-            or self.is_off_limits(real)
-            or not (stat.S_ISDIR(found.st_mode) or stat.S_ISREG(found.st_mode))
-        ):
+        real = Path(os.path.realpath(root / name))
+        if not real.is_relative_to(root):
+            raise _LeadsOut
+        inside = "/".join(real.relative_to(root).parts)
+        if is_hidden(inside) or self.is_off_limits(real) or real.is_symlink():  # the last is a loop
             raise FileNotFoundError
-        return real, found
+        return inside
 
-    def _entries(self, folder: Path) -> Iterator[tuple[bytes, int]]:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    # Asking about each plain file would make a large folder slow.
-                    if (
-                        entry.name.startswith(".")
-                        or os.name == "nt"
-                        or not entry.is_file(follow_symlinks=False)
-                    ):
-                        self._find(Path(entry.path), entry.name)
-                    yield entry.name.encode(), stat.S_IFDIR if entry.is_dir() else stat.S_IFREG
-                except (OSError, ValueError, RuntimeError):
-                    continue
+    def _find(self, name: str) -> Found:
+        found = self._layers.find(name)
+        if not found or self.is_off_limits(self._layers.path(found.name)):
+            raise FileNotFoundError
+        if name and getattr(found.status, "st_file_attributes", 0) & _HIDDEN_ON_WINDOWS:
+            raise FileNotFoundError
+        return found
+
+    def _stat(self, name: str) -> dict[str, object]:
+        found = self._find(name)
+        size, modified_ns = found.stamp
+        if found.is_folder:  # Python lists a folder again only if its time has changed
+            modified_ns = max((one.status.st_mtime_ns for one in self._layers.folders(name)), default=0)
+        is_executable = bool(found.status.st_mode & stat.S_IXUSR)
+        return {"stat": [found.is_folder, size, modified_ns], "executable": is_executable}
+
+    def _listing_stamps(self, name: str) -> Fingerprint:
+        return tuple(folder.stamp for folder in self._layers.folders(name))
+
+    def _entries(self, name: str, *, links: bool) -> Iterator[tuple[bytes, int]]:
+        kinds: dict[str, int | None] = {}  # None until it has been looked into
+        for folder in self._layers.folders(name):
+            # Looking into each of the user's plain files would make a large folder slow.
+            is_trusted = folder.name == name and os.name != "nt"
+            with os.scandir(self._layers.path(folder.name)) as entries:
+                for entry in entries:
+                    if not is_hidden(entry.name) and (folder.name == name or entry.name != DEFAULT_NAME):
+                        is_plain = is_trusted and entry.is_file(follow_symlinks=False)
+                        kinds.setdefault(entry.name, stat.S_IFREG if is_plain else None)
+        for child, kind in kinds.items():
+            try:
+                yield child.encode(), kind or self._kind(f"{name}/{child}".lstrip("/"), links=links)
+            except _REFUSALS:
+                continue
+
+    def _kind(self, name: str, *, links: bool) -> int:
+        real = self._real_name(name)
+        if links and real != name:
+            return stat.S_IFLNK
+        return stat.S_IFMT(self._find(real).status.st_mode)

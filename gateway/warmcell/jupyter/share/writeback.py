@@ -1,78 +1,165 @@
-"""Brings what a kernel writes back to the notebook's folder, and loses nothing of the user's."""
+"""Brings what a kernel writes back to its project, and finds where the host has since got ahead of it."""
 
 import asyncio
 import contextlib
+import time
 
-from warmcell._util import safe_write, text
-from warmcell._util.safe_write import DEFAULT_NAME, SafeWriter, Stamp
-from warmcell.errors import InvalidInput, LimitExceeded, NotFound, WarmcellError
+from warmcell._util import aio, text
+from warmcell._util.safe_write import SafeWriter, is_hidden
+from warmcell.errors import HostError, InvalidInput, LimitExceeded, NotFound, WarmcellError, on_host
 from warmcell.jupyter.share.folder import Folder
+from warmcell.jupyter.share.layers import Fingerprint, Layers
+from warmcell.jupyter.share.saver import Basis, Saver
 from warmcell.service import KernelHandle
 from warmcell.workspace import Change, all_changes
+from warmcell_guest.shared.calls import REMOVED
 
 _MAX_NOTICES = 5
+_OUTDATED: Fingerprint = ()  # which no name has
 
 
 class Writeback:
-    def __init__(self, handle: KernelHandle, folder: Folder, disk_bytes: int, *, in_place: bool) -> None:
+    """Names are the kernel's, unless they are called the host's. Hold `lock` for each method."""
+
+    def __init__(
+        self, handle: KernelHandle, layers: Layers, folder: Folder, saver: Saver, disk_bytes: int
+    ) -> None:
+        self.lock = asyncio.Lock()
         self._handle = handle
+        self._layers = layers
+        self._project = layers.project
         self._folder = folder
-        self._in_place = in_place
-        self._writer = SafeWriter(folder.root, disk_bytes)
-        self._owed: dict[str, Change] = {}
+        self._saver = saver
+        self._writer = SafeWriter(layers.project.root, disk_bytes)
+        self._owed: dict[str, tuple[Change, int]] = {}  # each with a time that it was made after
         self._settled: dict[str, Change] = {}  # a restarted kernel reports all its files again
-        self._shadowed: dict[str, Stamp | None] = {}  # the user's file, as it was when the kernel had its own
-        self._lock = asyncio.Lock()
+        self._held: dict[str, Fingerprint] = {}  # for each name that the kernel has its own version of
+        self._asked_ns = time.time_ns()
+        self._notices: list[str] = []
+        self._said: set[str] = set()
 
     def superseded(self) -> list[str]:
-        """The kernel's files that the user has a newer version of. Blocks."""
-        return [name for name in list(self._shadowed) if self._is_superseded(name)]
+        """Those of the kernel's own versions that the host has a newer one of. Blocks."""
+        return [
+            name
+            for name, held in self._held.items()
+            if name not in self._owed and self._layers.fingerprint(self._project.current_name(name)) != held
+        ]
 
     def forget(self, names: list[str]) -> None:
         """Note that the kernel no longer has its own version of these."""
         for name in names:
-            self._shadowed.pop(name, None)
+            del self._held[name]
+            self._settled.pop(name, None)
 
-    async def collect(self) -> list[str]:
-        """Save the kernel's new files, and return a line for each that failed. Some are tried again."""
-        notices: list[str] = []
-        async with self._lock:
-            with contextlib.suppress(WarmcellError):
-                async for change in all_changes(self._handle.take_changes):
-                    self._owed[change.path] = change
-            for name, change in list(self._owed.items()):
-                try:
-                    await self._save(change)
-                except WarmcellError as error:
-                    if not isinstance(error, NotFound):
-                        notices.append(text.one_line(f"warmcell did not save {name}: {error}") + "\n")
-                    if not isinstance(error, NotFound | InvalidInput | LimitExceeded):
-                        continue
-                del self._owed[name]
+    def take_notices(self) -> list[str]:
+        notices, self._notices = list(dict.fromkeys(self._notices)), []
         rest = len(notices) - _MAX_NOTICES
-        return notices[:_MAX_NOTICES] + [f"... nor {rest} more\n"] * (rest > 0)
+        return notices[:_MAX_NOTICES] + [f"... and {rest} more\n"] * (rest > 0)
 
-    async def _save(self, change: Change) -> None:
-        name, its_stamp = change.path, (change.size, change.modified_ns)
-        if safe_write.is_hidden(name) or change == self._settled.get(name):
-            return
-        if self._folder.has_served(name, its_stamp):  # it was only opened for writing, as SQLite opens one
-            self._shadowed[name] = its_stamp
-        else:
-            place = (
-                name if self._in_place or name.startswith(f"{DEFAULT_NAME}/") else f"{DEFAULT_NAME}/{name}"
+    async def collect(self) -> None:
+        """Save the kernel's changes. One that fails gets a notice, and may be tried again."""
+        since_ns, now_ns = self._asked_ns, time.time_ns()
+        with contextlib.suppress(WarmcellError):
+            async for change in all_changes(self._handle.take_changes):
+                self._owe(change, since_ns)
+            self._asked_ns = now_ns
+        if news := self._project.follow():
+            self._say(f"warmcell: {news}")
+        self._writer.root = self._project.root
+        for name, (change, since_ns) in sorted(self._owed.items(), key=lambda item: item[1][0].size >= 0):
+            try:
+                with on_host("write it"):
+                    await self._settle(change, since_ns)
+            except WarmcellError as error:
+                if not isinstance(error, NotFound):
+                    self._say(f"warmcell did not {'remove' if change.size < 0 else 'save'} {name}: {error}")
+                if not isinstance(error, NotFound | InvalidInput | LimitExceeded):
+                    continue
+            del self._owed[name]
+
+    def _owe(self, change: Change, since_ns: int) -> None:
+        name = change.path
+        if not is_hidden(name):
+            self._owed[name] = change, self._owed.get(name, (change, since_ns))[1]
+        elif change.size != REMOVED:
+            self._say_once(
+                "hidden", f"warmcell: {name} stays in this kernel, as hidden files are never saved."
             )
-            if self._folder.is_off_limits(self._folder.root / place):
-                raise InvalidInput("that is warmcell's own folder")
-            has_rival = self._is_superseded(name)
-            with self._writer.create(place, key=name, overwrite=self._in_place and not has_rival) as write:
-                await self._handle.fetch(name, write)
-            if not has_rival:
-                self._shadowed[name] = safe_write.stamp(self._folder.root / name)
-        self._settled[name] = change
 
-    def _is_superseded(self, name: str) -> bool:
-        return name in self._shadowed and safe_write.stamp(self._folder.root / name) not in (
-            self._shadowed[name],
-            None,
+    async def _settle(self, change: Change, since_ns: int) -> None:
+        name = change.path
+        if self._project.is_lost:
+            raise HostError("the notebook's folder has gone")
+        self._writer.check(name)
+        if change.size == REMOVED:
+            await aio.in_thread(self._remove, name, since_ns)
+        elif change != self._settled.get(name):
+            await self._save(change, Basis(self._held.get(name), since_ns))
+            self._settled[name] = change
+
+    async def _save(self, change: Change, basis: Basis) -> None:
+        name, host_name = change.path, self._project.current_name(change.path)
+
+        def plan() -> tuple[str, str | None] | None:
+            fingerprint, found = self._layers.fingerprint(host_name), self._layers.find(host_name)
+            if found and found.stamp == (change.size, change.modified_ns):
+                self._held[name] = fingerprint  # it was only opened for writing, as SQLite opens one
+                return None
+            return self._saver.choose_place(host_name)
+
+        if not (planned := await aio.in_thread(plan)):
+            return
+        place, obstacle = planned
+        if self._folder.is_off_limits(self._layers.path(place)):
+            raise InvalidInput("that is warmcell's own folder")
+        with self._writer.draft(place, freed=self._saver.size_of_ours(place)) as draft:
+            await self._handle.fetch(name, draft.write)
+            saved_as, held = await aio.in_thread(self._saver.publish, draft, host_name, place, basis)
+        self._held[name] = _OUTDATED if held is None else held
+        if held is None:
+            self._say(
+                f"warmcell: {host_name} has another version on the host, which stands. "
+                f"This kernel's is saved as {saved_as}."
+            )
+        elif obstacle:
+            self._say(f"warmcell: {host_name} is saved as {place}, as yours could not be kept: {obstacle}.")
+        elif place != host_name:
+            self._say_once(
+                "where",
+                f"warmcell: saved as {place}; kernels read it as {host_name}. "
+                'To put files in place, run `warmcell changes --apply`, or set `workspace = "write"`.',
+            )
+        else:
+            self._say_once(
+                "where", f"warmcell: saved {place}. `warmcell changes --undo` undoes an overwrite."
+            )
+
+    def _remove(self, name: str, since_ns: int) -> None:
+        """A file, or a folder with all that the kernel has not put in it again. Blocks."""
+        host_name = self._project.current_name(name)
+        beneath = [name + inside.removeprefix(host_name) for inside in self._saver.files_beneath(host_name)]
+        if beneath:
+            beneath += [held for held in self._held if held.startswith(f"{name}/")]
+        for inside in dict.fromkeys(beneath):
+            if inside not in self._owed:
+                self._remove_file(inside, since_ns)
+                del self._held[inside]  # its folder hides it
+        self._saver.prune(host_name)
+        self._remove_file(name, since_ns)
+
+    def _remove_file(self, name: str, since_ns: int) -> None:
+        freed, held = self._saver.remove(
+            self._project.current_name(name), Basis(self._held.get(name), since_ns)
         )
+        self._writer.budget += freed
+        self._held[name] = _OUTDATED if held is None else held
+        self._settled.pop(name, None)
+
+    def _say(self, notice: str) -> None:
+        self._notices.append(text.one_line(notice) + "\n")
+
+    def _say_once(self, topic: str, notice: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._say(notice)
