@@ -231,6 +231,9 @@ def test_a_failure_that_the_sandbox_causes_is_explained(begin, project, notebook
 
     assert "`pass_env`" in explanation("open('../.env')") == explanation("open('../.absent')")
     assert "`project_root`" in explanation("open('../../there')") == explanation("open('../../absent')")
+    output_of(client, "import duckdb, numpy as np, pandas as pd, polars as pl")
+    for use in ("np.loadtxt", "pd.read_json", "pd.DataFrame().to_csv", "pl.read_csv", "duckdb.read_csv"):
+        assert "`project_root`" in explanation(f"{use}('/elsewhere/x.json')"), use
     assert "link is a link that leads out" in explanation("open('link')")
     assert "no network" in explanation("import urllib.request as r; r.urlopen('http://data.invalid/x.csv')")
     assert "`%pip install`" in explanation("import not_in_the_image")
@@ -256,6 +259,7 @@ def test_mapping_a_file_works_or_is_explained(begin, notebooks, template):
         "import sqlite3; db = sqlite3.connect('w.db')\n"
         "db.executescript('pragma journal_mode = wal; create table t (n)')": "locking_mode = EXCLUSIVE",
     }
+    cells["import polars as pl; pl.read_csv('../data/s.csv')"] = "Copy the file to /tmp"
     cells["import subprocess; subprocess.run('./run.sh')"] = "Name the script's interpreter"
     for code, way_round in cells.items():
         if template.backend.name == "gvisor":

@@ -18,7 +18,14 @@ from IPython.core.interactiveshell import InteractiveShell
 from warmcell_guest.shared.paths import WORKSPACE
 
 _MAX_CAUSES = 20
-_NO_FOLDER = re.compile(r"Cannot save file into a non-existent directory: '(.*)'")  # from pandas
+_RUSTS_ERRNO = re.compile(r"\(os error (\d+)\)")
+# What libraries say of a missing path, when the error has no `filename`.
+_MISSING = [
+    re.compile(r"Cannot save file into a non-existent directory: '(.*)'"),  # pandas
+    re.compile(r"(?:File )?(.*) (?:not found\.|does not exist)$"),  # NumPy, pandas
+    re.compile(r"No such file or directory \(os error 2\): (.*)"),  # Polars
+    re.compile(r'IO Error: (?:No files found that match the pattern|Cannot open file) "(.*?)"'),  # DuckDB
+]
 
 
 @dataclasses.dataclass
@@ -55,9 +62,14 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def _errno(error: BaseException) -> int | None:
+    if not isinstance(error, OSError):
+        return None
+    return int(found[1]) if not error.errno and (found := _RUSTS_ERRNO.search(str(error))) else error.errno
+
+
 def _of_network(error: BaseException) -> str | None:
-    is_unreachable = isinstance(error, OSError) and error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH)
-    if is_unreachable or isinstance(error, socket.gaierror):
+    if _errno(error) in (errno.ENETUNREACH, errno.EHOSTUNREACH) or isinstance(error, socket.gaierror):
         where = "the project" if project else WORKSPACE
         return f"this kernel has no network. Download the data outside it, and put the file in {where}."
     return None
@@ -66,7 +78,7 @@ def _of_network(error: BaseException) -> str | None:
 def _of_mapping(error: BaseException) -> str | None:
     if not project or project.can_map:
         return None
-    is_refused = isinstance(error, OSError) and error.errno in (errno.ENOSYS, errno.ENODEV)
+    is_refused = _errno(error) in (errno.ENOSYS, errno.ENODEV)
     is_shared_library = isinstance(error, ImportError) and "failed to map segment" in str(error)
     if is_refused or is_shared_library:
         return "gVisor cannot map a project's files into memory. Copy the file to /tmp, and use it there."
@@ -117,12 +129,13 @@ def _of_path(error: BaseException) -> str | None:
 
 
 def _missing_name(error: BaseException) -> str | None:
-    if not isinstance(error, OSError):
-        return None
-    if error.errno in (errno.ENOENT, errno.EROFS) and isinstance(error.filename, str | bytes | os.PathLike):
-        return os.fsdecode(error.filename)
-    found = _NO_FOLDER.fullmatch(str(error))
-    return found[1] if found else None
+    if isinstance(error, OSError) and isinstance(error.filename, str | bytes | os.PathLike):
+        name = os.fsdecode(error.filename)
+        is_missing = error.errno in (errno.ENOENT, errno.EROFS, errno.EACCES) and not os.path.lexists(name)
+        return name if is_missing else None
+    if isinstance(error, OSError) or type(error).__name__ == "IOException":
+        return next((found[1] for pattern in _MISSING if (found := pattern.match(str(error)))), None)
+    return None
 
 
 def _of_package(error: BaseException) -> str | None:
