@@ -1,7 +1,5 @@
 """Images that are made from others: `image add`, `extends`, and a project's own packages."""
 
-import asyncio
-import dataclasses
 import io
 import os
 import shutil
@@ -10,12 +8,14 @@ import tomllib
 from unittest import mock
 
 import pytest
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
 
 from fake.index import Index, make_wheel
-from helpers import warmcell
+from helpers import DEADLINE, output_of, warmcell, write_files
 from warmcell import Sandbox
 from warmcell.errors import BuildError
-from warmcell.image import images, project
+from warmcell.image import images
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -54,12 +54,6 @@ def source_of(name, dependencies=()):
             build-system = {{requires = [], build-backend = "backend", backend-path = ["."]}}
         """,
     }
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode())
 
 
 class Lab:
@@ -154,7 +148,7 @@ def test_extends_keeps_the_parent_and_takes_requirements_as_pip_does(lab, index)
         "lists/base.txt": "-c pins.txt\napple\n./own-3-py3-none-any.whl\n",
         "lists/pins.txt": "pear<2\n",
     }
-    write(lab.folder / "my shop", source_of("shop", ["plum"]) | files)
+    write_files(lab.folder / "my shop", source_of("shop", ["plum"]) | files)
     make_wheel(lab.folder / "my shop", "own", "3")
     recipe = """
         extends = "base"
@@ -170,23 +164,41 @@ def test_extends_keeps_the_parent_and_takes_requirements_as_pip_does(lab, index)
         assert box.run(look).text == "('1.0', 'copy', ['lo'])"
         assert box.info().warmcell.size["memory_mib"] == 384
     assert lab.build("child", recipe).stderr == ""
-    write(lab.folder / "my shop", {"lists/pins.txt": "pear>9\n"})
+    write_files(lab.folder / "my shop", {"lists/pins.txt": "pear>9\n"})
     assert "no set of versions meets" in lab.build("child", recipe, status=1).stderr
 
 
-def test_a_project_gets_an_image_that_keeps_additions_and_prefers_its_own_code(
-    lab, index, settings, tmp_path
-):
-    settings = dataclasses.replace(settings, home=lab.home, backend="gvisor", image="base")
-    write(tmp_path, source_of("shop", ["pear<2"]))
-    name = asyncio.run(project.build_image(settings, tmp_path, print))
+def test_a_project_gets_a_kernelspec_that_keeps_additions_and_prefers_its_own_code(lab, index, tmp_path):
+    def install(source):
+        env = lab.env | {"JUPYTER_DATA_DIR": str(tmp_path / "jupyter")}
+        flags = ["--name", "shop", "--image", "base", "--packages", source]
+        done = warmcell("kernelspec", "install", *flags, env=env, cwd=root)
+        assert done.returncode == 0, done.stderr
+        argv = specs.get_kernel_spec("shop").argv
+        return argv[argv.index("--image") + 1]
+
+    specs = KernelSpecManager(kernel_dirs=[str(tmp_path / "jupyter/kernels")])
+    write_files(root := tmp_path / "shop", source_of("shop", ["pear<2"]))
+    name = install(".")
     lab.image("add", "--image", name, "plum")
-    write(tmp_path, source_of("shop", ["pear>=2"]))
-    assert asyncio.run(project.build_image(settings, tmp_path / "pyproject.toml", print)) == name
+    write_files(root, source_of("shop", ["pear>=2"]))
+    assert install("pyproject.toml") == name
     with lab.sandbox(name) as box:
         assert box.shell("python -c 'import shop; print(shop.origin)'").stdout == "copy\n"
-        box.shell(f"mkdir -p {tmp_path}/src; echo 'origin = \"folder\"' > {tmp_path}/src/shop.py")
-        assert box.run("import pear, plum, shop; pear.version, shop.origin").text == "('2.0', 'folder')"
+
+    write_files(root, {"src/shop.py": "origin = 'folder'", "notebooks/n.ipynb": ""})
+    manager = KernelManager(kernel_name="shop", kernel_spec_manager=specs)
+    manager.start_kernel(env=os.environ | lab.env, cwd=root / "notebooks")
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(DEADLINE)
+        assert (
+            output_of(client, "import pear, plum, shop; print(pear.version, shop.origin)") == "2.0 folder\n"
+        )
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel()
 
 
 def test_a_running_kernel_gets_a_source_package_or_the_reason_why_not(lab, index):
