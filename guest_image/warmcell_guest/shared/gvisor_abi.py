@@ -7,7 +7,7 @@ INITRD = 8
 
 MEMORY_TO_MAP = "/run/memory"  # the same file, read-only
 SECOND_ROOT = "/run/mounts/image"  # in a boot: the image again. `remap_heaps` says why
-IMPORTED_FROM = tuple(f"/usr{local}/lib/python3.13/" for local in ("", "/local"))
+IMPORTED_FROM = ("/usr/lib/python3.13/", "/usr/local/lib/python3.13/", "/usr/share/")  # the last has fonts
 VOLUME = "/run/mounts/volume"  # a tmpfs of `disk_mib`
 
 HOST_DISK_FULL = "The host's disk is full"  # a call's error, with ENOSPC, when it is not /workspace that is
