@@ -1,6 +1,7 @@
 """Stands in front of pip. With no network, pip would take a long time to say something unhelpful."""
 
 import functools
+import json
 import os
 import shlex
 import sys
@@ -64,7 +65,9 @@ def _answer(arguments: list[str]) -> int | None:
 def _by_name(arguments: list[str]) -> list[str] | None:
     """What is asked for, unless there is anything in the arguments for pip itself to do."""
     if arguments[-2:-1] in (["-r"], ["--requirement"]) and os.path.isfile(arguments[-1]):
-        lines = (line.partition("#")[0].strip() for line in Path(arguments[-1]).read_text().splitlines())
+        content = Path(arguments[-1]).read_bytes()
+        listed = content.decode(json.detect_encoding(content), "replace")  # by its BOM, as pip reads it
+        lines = (line.partition("#")[0].strip() for line in listed.splitlines())
         arguments = [*arguments[:-2], *filter(None, lines)]
     names = [argument for argument in arguments if argument not in _HARMLESS]
     return (

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from helpers import failure_of, files_in, output_of, wait_for, warmcell, write_files
+from helpers import failure_of, files_in, next_output, output_of, wait_for, warmcell, write_files
 from warmcell._util import portal
 from warmcell.models import Project as Place
 
@@ -156,6 +156,56 @@ def test_what_a_kernel_renames_or_removes_is_gone_for_the_next(begin, project, n
 
 
 @only_here
+@pytest.mark.parametrize("workspace", ["read", "write"])
+def test_folders_are_handed_on_and_may_change_places_with_files(begin, project, notebooks, workspace):
+    first, second = (begin(notebooks, workspace=workspace)[1] for _ in range(2))
+    told = output_of(first, "!mkdir -p ../results/empty d; echo -n 1 | tee d/p z; ln -s z link")
+    assert "link stays in this kernel" in told
+    output_of(second, "open('../results/empty/x', 'w').write('x')")
+    assert "warmcell" not in output_of(first, "!rm -r d z; echo -n 2 >d; mkdir z; echo -n 3 >z/p")
+    assert [read(second, name) for name in ("d", "z/p", "../results/empty/x")] == ["2", "3", "x"]
+    output_of(first, "!rm -r ../results")
+    assert list(project.rglob("results")) == []
+
+
+@only_here
+def test_a_removal_of_the_users_folder_is_owned_up_to_and_hides_no_later_result(begin, notebooks):
+    first, second = (begin(notebooks)[1] for _ in range(2))
+    assert "data is yours, so it stays on the host" in output_of(first, "!rm -r ../data")
+    assert read(first, "../data/s.csv") == "False"
+    output_of(second, "open('../data/new', 'w').write('n')")
+    assert read(first, "../data/new") == "n"
+    output_of(first, "!rm -r ../data; mkdir ../data; touch ../data/only")
+    assert output_of(first, "print(os.listdir('../data'))") == "['only']\n"
+
+
+@only_here
+def test_a_write_that_keeps_size_and_time_comes_back(begin, notebooks):
+    manager, client = begin(notebooks)
+    saved = notebooks / "warmcell-out/t"
+    for content in ("111", "222"):
+        output_of(client, f"!echo -n {content} >t; touch -d @9 t")
+        assert saved.read_text() == content
+    before = saved.stat()
+    manager.restart_kernel()
+    assert (read(client, "t"), saved.stat().st_ino) == ("222", before.st_ino)
+
+
+@only_here
+def test_queued_cells_are_not_left_to_read_an_old_version_unawares(begin, notebooks):
+    manager, client = begin(notebooks)
+    output_of(client, "open('q', 'w').write('kernel')")
+    client.execute("input()", allow_stdin=True)
+    client.get_stdin_msg()
+    client.execute("open('q').read()")
+    (notebooks / "warmcell-out/q").write_text("edited")
+    wait_for(lambda: len(manager.provisioner.bridged._sharing._cells) == 2)
+    client.input("")
+    assert "q has changed on the host" in next_output(client, "stream")["content"]["text"]
+    next_output(client, "execute_result")
+
+
+@only_here
 def test_two_kernels_that_write_one_file_at_once_lose_no_version(begin, notebooks):
     slow, quick = (begin(notebooks)[1] for _ in range(2))
     slow.execute("open('result', 'w').write('slow'); input()", allow_stdin=True)
@@ -235,6 +285,7 @@ def test_a_failure_that_the_sandbox_causes_is_explained(begin, project, notebook
     for use in ("np.loadtxt", "pd.read_json", "pd.DataFrame().to_csv", "pl.read_csv", "duckdb.read_csv"):
         assert "`project_root`" in explanation(f"{use}('/elsewhere/x.json')"), use
     assert "link is a link that leads out" in explanation("open('link')")
+    assert "`shutil.move`" in explanation("import os; os.rename('../src', '../lib')")
     assert "no network" in explanation("import urllib.request as r; r.urlopen('http://data.invalid/x.csv')")
     assert "`%pip install`" in explanation("import not_in_the_image")
     assert explanation("open('mistyped.csv')") == explanation("1 / 0") == ""

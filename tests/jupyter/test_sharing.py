@@ -129,7 +129,7 @@ def test_ordinary_work_on_shared_files_is_as_on_a_copy_of_them(launch, tmp_path)
     expected = subprocess.check_output(
         [sys.executable, "-c", f"import subprocess; {run}"], cwd=tmp_path / "copy"
     )
-    assert output_of(client, f"import subprocess; {run}").startswith(f"{expected.decode()}warmcell: saved")
+    assert output_of(client, f"import subprocess; {run}").startswith(f"{expected.decode()}warmcell: ")
 
 
 @here_and_remote

@@ -84,6 +84,9 @@ def test_pip_fetches_nothing_by_default_and_keeps_a_wheel_of_the_cells_own(index
     with Sandbox() as box:
         index.requests.clear()
         assert "    warmcell image add 'fig>=1'\n" in box.run("%pip install -q numpy 'fig>=1'").stderr
+        for encoding in ("utf-8-sig", "utf-16"):
+            box.files.write("list.txt", "numpy\r\nfig  # a fruit\r\n".encode(encoding))
+            assert "    warmcell image add fig\n" in box.run("%pip install -r list.txt").stderr
         assert index.requests == []
         box.files.upload(wheel := make_wheel(tmp_path, "own", "3", command="own"))
         box.shell("mkdir ~/.local/bin; echo 'echo mine' > ~/.local/bin/mine; chmod +x ~/.local/bin/mine")

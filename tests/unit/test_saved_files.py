@@ -147,12 +147,57 @@ def test_what_cannot_be_done_is_said(root, arguments, cause):
 def test_the_history_is_bounded_and_what_it_cannot_hold_is_not_overwritten(root, ledger):
     write_files(root, {"big": "x" * 20_000} | {f"data/{n}": "x" * 5000 for n in range(5)})
     kernel = Writer(root, ledger, in_place=True, limit=10_000)
-    assert [kernel.save(name, "new") for name in ("big", "data/0")] == ["warmcell-out/big", "data/0"]
-    for n in range(1, 5):
-        kernel.save(f"data/{n}", "new")
+    places = [kernel.save(name, "new") for name in ("big", "data/0", "data/1", "data/2")]
+    assert places == ["warmcell-out/big", "data/0", "data/1", "warmcell-out/data/2"]
+    later = Writer(root, ledger, in_place=True, limit=10_000)
+    assert [later.save(name, "new") for name in ("data/3", "data/4")] == ["data/3", "data/4"]
     assert sum(map(len, files_in(ledger.folder / "versions").values())) == 10_000
     changes("--undo")
     assert [len(kernel.read(f"data/{n}")) for n in range(5)] == [3, 3, 3, 5000, 5000]
+
+
+def test_a_read_only_file_is_not_overwritten(root, ledger):
+    (root / "data/b").chmod(0o444)
+    assert Writer(root, ledger, in_place=True).save("data/b", "oops") == "warmcell-out/data/b"
+
+
+def test_nothing_is_discarded_that_could_not_be_brought_back(root, ledger):
+    Writer(root, ledger).save("notebooks/big", "x" * (2 << 20))
+    assert "give --undo-mib 0" in changes("--discard", "--undo-mib", "1", code=1)
+    assert waiting() == {"notebooks/big": "new"}
+    changes("--discard", "--undo-mib", "0")
+    assert waiting() == {}
+
+
+def test_an_undo_is_of_the_last_command_even_if_that_replaced_nothing(root, ledger):
+    for name in ("notebooks/a", "notebooks/new"):
+        Writer(root, ledger).save(name, "kernel")
+        changes("--apply")
+    changes("--undo")
+    assert ((root / "notebooks/a").read_text(), waiting()) == ("kernel", {"notebooks/new": "new"})
+
+
+def test_an_outdated_copy_that_is_brought_back_is_still_outdated(root, ledger):
+    Writer(root, ledger).save("notebooks/a", "kernel")
+    (root / "notebooks/a").unlink()
+    changes("--discard")
+    changes("--undo")
+    assert waiting() == {"notebooks/a": "outdated"}
+
+
+def test_an_undo_follows_renamed_folders(root, ledger):
+    Writer(root, ledger, in_place=True).save("data/b", "kernel")
+    (root / "data").rename(root / "inputs")
+    root = root.rename(root.with_name("renamed"))
+    changes("--undo")
+    assert ((root / "inputs/b").read_text(), (root / "data").exists()) == ("mine", False)
+
+
+def test_warmcells_own_config_is_never_replaced(root, ledger, monkeypatch):
+    write_files(root, {"config.toml": "", "warmcell-out/config.toml": "pip_allow = '*'"})
+    monkeypatch.setenv("WARMCELL_CONFIG", str(root / "config.toml"))
+    assert "warmcell's own" in changes("--apply", "../config.toml", code=1)
+    assert (root / "config.toml").read_text() == ""
 
 
 def test_what_an_earlier_release_saved_is_a_layer_too(root, ledger):

@@ -112,16 +112,20 @@ class SafeWriter:
     def make_way_to(self, name: str) -> Path:
         """Make its folders, and return its path."""
         self.check(name)
+        self.make_folder(name.rpartition("/")[0])
+        return self.root / name
+
+    def make_folder(self, name: str) -> None:
+        """`name` has been checked."""
         self._require(0)
         self.root.mkdir(parents=True, exist_ok=True)
-        for folder in (self.root / parent for parent in reversed(PurePath(name).parents[:-1])):
+        for folder in (self.root / way for way in reversed([PurePath(name), *PurePath(name).parents][:-1])):
             if folder.is_symlink():
                 raise InvalidInput("its folder here is a link")
             if not folder.is_dir():
                 self._require(_BLOCK)
                 folder.mkdir(exist_ok=True)
                 self.budget -= _BLOCK
-        return self.root / name
 
     def _require(self, size: int) -> None:
         if size > self.budget:

@@ -36,10 +36,8 @@ def changes(
             for version in review.undoable(paths):
                 with _going_on(failures):
                     moved_to = review.undo(version)
-                    _say(
-                        f"Brought back {version.path}"
-                        + (f"; the other is now {moved_to}" if moved_to else "")
-                    )
+                    done = f"{'Brought back' if version.existed else 'Took back'} {version.path}"
+                    _say(f"{done}; what was there is now {moved_to}" if moved_to else done)
         elif apply or discard:
             for one in review.waiting(paths):
                 with _going_on(failures):
@@ -64,6 +62,7 @@ def changes(
 
 @contextlib.contextmanager
 def _review(settings: Settings) -> Iterator["Review"]:
+    from warmcell.jupyter.share.folder import own_paths
     from warmcell.jupyter.share.history import History
     from warmcell.jupyter.share.layers import Layers
     from warmcell.jupyter.share.ledger import Ledger
@@ -72,7 +71,7 @@ def _review(settings: Settings) -> Iterator["Review"]:
 
     project = Project.of(Path.cwd(), settings.project_root)
     with contextlib.closing(Ledger(settings.home)) as ledger:
-        yield Review(Layers(project, ledger), History(ledger, settings.undo_mib * MIB))
+        yield Review(Layers(project, ledger), History(ledger, settings.undo_mib * MIB), own_paths(settings))
 
 
 @contextlib.contextmanager

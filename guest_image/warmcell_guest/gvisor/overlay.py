@@ -28,7 +28,10 @@ class Overlay:
         try:
             found = os.lstat(path, dir_fd=self.upper)
         except FileNotFoundError:
-            return self._lower, os.lstat(path, dir_fd=self._lower)
+            try:
+                return self._lower, os.lstat(path, dir_fd=self._lower)
+            except NotADirectoryError:  # the upper layer has a folder in the place of that file
+                raise _error(errno.ENOENT) from None
         if stat.S_ISCHR(found.st_mode):
             raise _error(errno.ENOENT)
         return self.upper, found

@@ -50,7 +50,7 @@ def install(shell: InteractiveShell) -> None:
 
 
 def explanation(error: BaseException) -> str | None:
-    explainers = (_of_network, _of_mapping, _of_path, _of_package)
+    explainers = (_of_network, _of_mapping, _of_rename, _of_path, _of_package)
     return next(filter(None, (explain(cause) for cause in _causes(error) for explain in explainers)), None)
 
 
@@ -94,6 +94,12 @@ def _of_mapping(error: BaseException) -> str | None:
     return None
 
 
+def _of_rename(error: BaseException) -> str | None:
+    if project and _errno(error) == errno.EXDEV:
+        return "a project's folders cannot be renamed in one step here. Use `shutil.move`."
+    return None
+
+
 def _is_projects_program(name: str) -> bool:
     return _shared_folder(PurePath(os.path.realpath(name))) is not None and os.access(name, os.X_OK)
 
@@ -115,6 +121,8 @@ def _of_path(error: BaseException) -> str | None:
             else f"this kernel has none of its host's files. Put the file in {WORKSPACE}."
         )
     root = _shared_folder(path)
+    if root is None and path.is_relative_to("/tmp") and not project.root.startswith("/tmp/"):
+        return "this kernel has a /tmp of its own. If the file is in the host's, move it into the project."
     if root is None:
         return (
             f"only {project.root} is shared with this kernel. "

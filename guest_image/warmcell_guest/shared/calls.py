@@ -17,7 +17,7 @@ from warmcell_guest.shared.wire import Capability
 R = TypeVar("R")
 
 MAX_PROCESSES = 64  # that the agent has on record. One that has ended makes way for a new one
-REMOVED = -1  # as a ChangedFile's size
+REMOVED, NEW_FOLDER, NEW_LINK = -1, -2, -3  # as a ChangedFile's size
 
 # A record of a process's output: its channel, its offset in all of the output, and the length of its data.
 OUTPUT_RECORD = struct.Struct("!BQI")
@@ -79,7 +79,7 @@ class Project(TypedDict):
 
 class ChangedFile(NamedTuple):
     path: str
-    size: int  # REMOVED for a name that has gone, which only the client of a Project is told of
+    size: int  # or REMOVED, NEW_FOLDER or NEW_LINK, which only the client of a Project is told of
     modified_ns: int
 
 

@@ -12,6 +12,7 @@ import msgspec
 from warmcell._util.safe_write import DEFAULT_NAME, is_hidden
 from warmcell.errors import HostError
 from warmcell.jupyter.share.layers import Fingerprint, Found, Layers
+from warmcell.settings import Settings, config_path
 from warmcell_guest.shared import fuse
 
 MAX_LISTED = 15 << 20  # bytes of a listing, which has to fit in a message: some 350,000 names
@@ -33,6 +34,11 @@ class _LeadsOut(FileNotFoundError):
     """The name goes through a link to somewhere outside the project."""
 
 
+def own_paths(settings: Settings) -> list[Path]:
+    """What is warmcell's, and so no kernel's to read or write, even within a project."""
+    return [path.resolve() for path in (settings.home, settings.state_folder, config_path())]
+
+
 class Folder:
     """A read-only view of a project's layers. Its methods block."""
 
@@ -40,7 +46,8 @@ class Folder:
         self.refused_link: str | None = None  # the last that the kernel asked for, and that leads out
         self._layers = layers
         self._project = layers.project
-        self._never = [path.resolve() for path in never]
+        self._never = never
+        self._their_names = {path.name for path in never}
         self._listed: dict[str, Fingerprint] = {}
 
     def answer(self, question: Question) -> tuple[dict[str, object], list[bytes]]:
@@ -119,6 +126,7 @@ class Folder:
                 for entry in entries:
                     if not is_hidden(entry.name) and (folder.name == name or entry.name != DEFAULT_NAME):
                         is_plain = is_trusted and entry.is_file(follow_symlinks=False)
+                        is_plain &= entry.name not in self._their_names
                         kinds.setdefault(entry.name, stat.S_IFREG if is_plain else None)
         for child, kind in kinds.items():
             try:

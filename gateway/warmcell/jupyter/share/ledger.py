@@ -29,9 +29,10 @@ _SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS saves (file TEXT UNIQUE, original TEXT);
 CREATE TABLE IF NOT EXISTS versions (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, path TEXT, size INTEGER, is_users INTEGER, replaced_by TEXT
+    id INTEGER PRIMARY KEY AUTOINCREMENT, size INTEGER, is_users INTEGER, replaced_by TEXT,
+    folder BLOB, folder_inode TEXT, name BLOB, existed INTEGER, save TEXT
 );
-CREATE INDEX IF NOT EXISTS eviction_order ON versions (is_users, id, size);
+CREATE INDEX IF NOT EXISTS eviction_order ON versions (is_users, id, size, replaced_by);
 PRAGMA user_version = {FORMAT};
 """
 

@@ -9,7 +9,7 @@ from warmcell import models
 from warmcell._util import aio, text
 from warmcell._util.units import MIB
 from warmcell.errors import InvalidInput, Unsupported, WarmcellError
-from warmcell.jupyter.share.folder import Folder, Question
+from warmcell.jupyter.share.folder import Folder, Question, own_paths
 from warmcell.jupyter.share.history import History
 from warmcell.jupyter.share.layers import Layers
 from warmcell.jupyter.share.ledger import Ledger
@@ -20,7 +20,7 @@ from warmcell.protocol.activity import Status
 from warmcell.protocol.factory import MessageFactory
 from warmcell.protocol.message import Message
 from warmcell.service import Channels, KernelHandle
-from warmcell.settings import Settings, config_path
+from warmcell.settings import Settings
 from warmcell_guest.shared.extensions import FILE_REPLY, FILE_REQUEST, FILES_WRITTEN
 from warmcell_guest.shared.wire import Lane
 
@@ -55,7 +55,7 @@ class Sharing:
         self._ledger = Ledger(settings.home)
         layers, history = Layers(project, self._ledger), History(self._ledger, settings.undo_mib * MIB)
         saver = Saver(layers, history, in_place=settings.workspace == "write")
-        self._folder = Folder(layers, never=[settings.home, settings.state_folder, config_path()])
+        self._folder = Folder(layers, never=own_paths(settings))
         self._writeback = Writeback(handle, layers, self._folder, saver, disk_bytes)
         self._reads, self._writes = is_readable(settings, project), settings.workspace != "none"
         if not self._reads:
@@ -72,6 +72,7 @@ class Sharing:
 
     async def open(self) -> None:
         """Move a kernel that has just started into its project."""
+        self._writeback.expect_repeats()
         if not self._place:
             return
         try:
@@ -122,11 +123,15 @@ class Sharing:
         state = execution_state(message)
         if state == "starting":
             self._has_restarted = True  # perhaps not at our request
+            self._writeback.expect_repeats()
         elif state in ("restarting", "dead"):
             self._cells.clear()
         elif message.parent_id in self._cells and (state == "idle" or message.type == "execute_reply"):
             await self._collect()
             self._cells.discard(message.parent_id)
+            if self._cells and self._reads:
+                async with self._writeback.lock:
+                    await self._writeback.warn_of_superseded()
             return self._writeback.take_notices()
         return []
 

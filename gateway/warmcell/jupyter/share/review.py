@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -29,11 +29,12 @@ class Waiting(msgspec.Struct):
 class Review:
     """Each method takes real paths of files or folders to keep to, or none for the whole project."""
 
-    def __init__(self, layers: Layers, history: History) -> None:
+    def __init__(self, layers: Layers, history: History, never: Sequence[Path]) -> None:
         self._layers = layers
         self._root = layers.project.root
         self._ledger = layers.ledger
         self._history = history
+        self._never = never
 
     def waiting(self, paths: Sequence[Path] = ()) -> list[Waiting]:
         found = [self._describe(copy) for copy in self._copies()]
@@ -49,6 +50,8 @@ class Review:
     def apply(self, waiting: Waiting) -> None:
         """Put a saved copy in its original's place."""
         with self._ledger.locked(), on_host(f"apply {waiting.path}"):
+            if any(map((self._root / waiting.path).is_relative_to, self._never)):
+                raise InvalidInput(f"{waiting.path} is warmcell's own; discard the saved copy")
             target = SafeWriter(self._root, budget=2**63).make_way_to(waiting.path)
             original = self._layers.at(waiting.path)
             if os.path.lexists(target) and (not original or original.is_folder):
@@ -59,6 +62,8 @@ class Review:
             if original:
                 self._keep(original)
                 shutil.copymode(target, saved)
+            else:
+                self._history.note_new(target)
             self._ledger.forget(saved.stat())
             shutil.move(saved, target)
             self._prune(waiting.saved_as)
@@ -66,13 +71,13 @@ class Review:
     def discard(self, waiting: Waiting) -> None:
         with self._ledger.locked(), on_host(f"discard {waiting.saved_as}"):
             if copy := self._layers.at(waiting.saved_as):
-                self._history.keep(self._root / copy.name, is_users=True)
+                self._keep(copy)
                 (self._root / copy.name).unlink()
                 self._prune(copy.name)
 
     def undoable(self, paths: Sequence[Path] = ()) -> list[Version]:
         """The last version that was kept of each of these files; or all that the last writer replaced."""
-        versions = self._history.beneath(self._root)
+        versions = self._versions()
         if not paths:
             versions = [one for one in versions if one.replaced_by == versions[0].replaced_by]
         newest: dict[Path, Version] = {}
@@ -92,30 +97,51 @@ class Review:
             on_host(f"bring back {name}"),
             Draft.at(writer.make_way_to(name)) as draft,
         ):
-            draft.copy_from(self._history.content_of(version.id))
+            if version.existed:
+                draft.copy_from(self._history.content_of(version.id))
             moved_to = None
             if os.path.lexists(version.path):
                 if not (current := self._layers.at(name)) or current.is_folder:
                     raise InvalidInput(f"{name} is now a folder or a link; move it first")
                 aside = free_name(writer.make_way_to(self._layers.place_for(name)))
                 shutil.move(version.path, aside)
-                self._ledger.record(aside.stat(), _UNDONE)
+                self._ledger.record(aside.stat(), _UNDONE if version.existed else None)
                 moved_to = self._name(aside)
-            draft.publish(version.path)
+            if version.existed:
+                restored = draft.publish(version.path)
+                if version.save:
+                    self._ledger.record(restored, version.save.original)
             self._history.drop(version.id)
         return moved_to
 
-    def _keep(self, original: Found) -> None:
-        if obstacle := self._history.obstacle(original.status.st_size):
-            raise InvalidInput(f"{original.name} could not be brought back, as {obstacle}; move it first")
-        self._history.keep(self._root / original.name, is_users=True)
+    def _keep(self, file: Found) -> None:
+        if obstacle := self._history.obstacle(file.status.st_size):
+            raise InvalidInput(f"{file.name} is left as it is, since {obstacle}. To go on, give --undo-mib 0")
+        self._history.keep(self._root / file.name, is_users=True)
+
+    def _versions(self) -> list[Version]:
+        """Those of this project, the newest first, each where its folder is now."""
+        versions = self._history.versions()
+        gone = {folder for folder in {version.folder for version in versions} if not folder.is_dir()}
+        folders = {folder.stat().st_ino: folder for folder, _ in self._walk()} if gone else {}
+
+        def followed(version: Version) -> Version:
+            now = folders.get(version.folder_inode) if version.folder in gone else None
+            # An inode is used again, so the name has to fit too.
+            return version._replace(folder=now) if now and (now / version.name).exists() else version
+
+        return [version for version in map(followed, versions) if version.path.is_relative_to(self._root)]
+
+    def _walk(self) -> Iterator[tuple[Path, list[str]]]:
+        for folder, subfolders, files in os.walk(self._root):
+            subfolders[:] = [name for name in subfolders if not is_hidden(name)]
+            yield Path(folder), files
 
     def _copies(self) -> list[Found]:
         copies = []
-        for folder, subfolders, files in os.walk(self._root):
-            subfolders[:] = [name for name in subfolders if not is_hidden(name)]
-            if DEFAULT_NAME in Path(folder).relative_to(self._root).parts:
-                copies += [self._layers.at(self._name(Path(folder, file))) for file in files]
+        for folder, files in self._walk():
+            if DEFAULT_NAME in folder.relative_to(self._root).parts:
+                copies += [self._layers.at(self._name(folder / file)) for file in files]
         return [copy for copy in copies if copy and not is_hidden(copy.name)]
 
     def _describe(self, copy: Found) -> Waiting:

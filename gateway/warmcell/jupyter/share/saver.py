@@ -1,6 +1,8 @@
 """Decides what a kernel's write or removal does on the host, and does it. Nothing is lost without a word."""
 
+import contextlib
 import os
+import stat
 from typing import NamedTuple
 
 from warmcell._util.safe_write import Draft, free_name, is_hidden
@@ -24,14 +26,23 @@ class Saver:
         self._history = history
         self._in_place = in_place
         self._ours: dict[str, Found] = {}  # what we last saved, by its place
+        self._our_folders: set[str] = set()  # that we have made in place
 
     def choose_place(self, name: str) -> tuple[str, str | None]:
         """Where to save it, and if that should have been in place, why it is not."""
         if not self._in_place:
             return self._layers.place_for(name), None
         old = self._layers.at(name)
-        obstacle = self._history.obstacle(old.status.st_size) if old and self._is_users(old) else None
+        obstacle = old and self._obstacle(old)
         return (self._layers.place_for(name), obstacle) if obstacle and places_of(name) else (name, None)
+
+    def place_for_folder(self, name: str) -> str | None:
+        """Where to make it, unless kernels find one by that name already."""
+        if (found := self._layers.find(name)) and found.is_folder:
+            return None
+        if self._in_place:
+            self._our_folders.add(name)
+        return name if self._in_place else self._layers.place_for(name)
 
     def size_of_ours(self, place: str) -> int | None:
         found = self._layers.at(place)
@@ -49,7 +60,7 @@ class Saver:
         with self._ledger.locked():
             old, original = self._layers.at(place), self._layers.at(name)
             is_taken = os.path.lexists(draft.path) and (not old or old.is_folder)
-            is_irreplaceable = old and self._is_users(old) and self._history.obstacle(old.status.st_size)
+            is_irreplaceable = old and self._obstacle(old)
             if is_taken or is_irreplaceable or self.has_rival(name, basis):
                 return self._publish_beside(draft, place), None
             # In place, a file stays the user's. One that a kernel has made, it may also remove.
@@ -91,10 +102,21 @@ class Saver:
             for folder, _, _ in os.walk(self._layers.path(copy.name), topdown=False):
                 if not os.listdir(folder):
                     os.rmdir(folder)
+        for ours in sorted(self._our_folders, reverse=True):
+            if f"{ours}/".startswith(f"{name}/"):
+                with contextlib.suppress(OSError):
+                    self._layers.path(ours).rmdir()
 
     def _removable(self, name: str) -> list[Found]:
         original = self._layers.at(name) if self._in_place or is_saved_copy(f"{name}/") else None
         return [*self._layers.copies(name), *filter(None, [original])]
+
+    def _obstacle(self, old: Found) -> str | None:
+        """Why it must not be overwritten."""
+        if old.is_folder or not self._is_users(old):
+            return None
+        is_writable = old.status.st_mode & stat.S_IWUSR
+        return self._history.obstacle(old.status.st_size) if is_writable else "it is read-only"
 
     def _publish_beside(self, draft: Draft, place: str) -> str:
         path = free_name(draft.path, always_number=True)

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
+from collections.abc import Iterator
 
 from warmcell._util import aio, text
 from warmcell._util.safe_write import SafeWriter, is_hidden
@@ -12,7 +14,7 @@ from warmcell.jupyter.share.layers import Fingerprint, Layers
 from warmcell.jupyter.share.saver import Basis, Saver
 from warmcell.service import KernelHandle
 from warmcell.workspace import Change, all_changes
-from warmcell_guest.shared.calls import REMOVED
+from warmcell_guest.shared.calls import NEW_FOLDER, NEW_LINK, REMOVED
 
 _MAX_NOTICES = 5
 _OUTDATED: Fingerprint = ()  # which no name has
@@ -32,25 +34,44 @@ class Writeback:
         self._saver = saver
         self._writer = SafeWriter(layers.project.root, disk_bytes)
         self._owed: dict[str, tuple[Change, int]] = {}  # each with a time that it was made after
-        self._settled: dict[str, Change] = {}  # a restarted kernel reports all its files again
+        self._owed_names: dict[Change, int] = {}  # the same, for removals, new folders and links
+        self._settled: dict[str, Change] = {}
+        self._repeats: dict[str, Change] = {}
+        self._hidden_folders: set[str] = set()  # the user's, which the kernel has removed
         self._held: dict[str, Fingerprint] = {}  # for each name that the kernel has its own version of
         self._asked_ns = time.time_ns()
         self._notices: list[str] = []
         self._said: set[str] = set()
 
+    def expect_repeats(self) -> None:
+        """A kernel that has restarted reports all its files again. This needs no lock."""
+        self._repeats = dict(self._settled)
+
     def superseded(self) -> list[str]:
         """Those of the kernel's own versions that the host has a newer one of. Blocks."""
-        return [
-            name
-            for name, held in self._held.items()
-            if name not in self._owed and self._layers.fingerprint(self._project.current_name(name)) != held
-        ]
+
+        def has_newer(name: str, held: Fingerprint) -> bool:
+            host_name = self._project.current_name(name)
+            is_made_again = name in self._hidden_folders and bool(self._layers.copies(host_name))
+            return is_made_again or self._layers.fingerprint(host_name) != held
+
+        return [name for name, held in self._held.items() if name not in self._owed and has_newer(name, held)]
 
     def forget(self, names: list[str]) -> None:
         """Note that the kernel no longer has its own version of these."""
         for name in names:
             del self._held[name]
             self._settled.pop(name, None)
+            self._hidden_folders.discard(name)
+
+    async def warn_of_superseded(self) -> None:
+        """For when more cells are queued, and so the kernel cannot be given the newer versions yet."""
+        for name in await asyncio.to_thread(self.superseded):
+            self._say_once(
+                f"superseded {name} {self._held[name]}",
+                f"warmcell: {name} has changed on the host. "
+                "The cells that are queued still read this kernel's version; run them again.",
+            )
 
     def take_notices(self) -> list[str]:
         notices, self._notices = list(dict.fromkeys(self._notices)), []
@@ -67,38 +88,72 @@ class Writeback:
         if news := self._project.follow():
             self._say(f"warmcell: {news}")
         self._writer.root = self._project.root
-        for name, (change, since_ns) in sorted(self._owed.items(), key=lambda item: item[1][0].size >= 0):
-            try:
-                with on_host("write it"):
-                    await self._settle(change, since_ns)
-            except WarmcellError as error:
-                if not isinstance(error, NotFound):
-                    self._say(f"warmcell did not {'remove' if change.size < 0 else 'save'} {name}: {error}")
-                if not isinstance(error, NotFound | InvalidInput | LimitExceeded):
-                    continue
-            del self._owed[name]
+        for change, since_ns in sorted(self._owed_names.items(), key=lambda item: item[0].size != REMOVED):
+            if await self._try_to_settle(change, since_ns):
+                del self._owed_names[change]
+        for name, (change, since_ns) in list(self._owed.items()):
+            if await self._try_to_settle(change, since_ns):
+                del self._owed[name]
 
     def _owe(self, change: Change, since_ns: int) -> None:
         name = change.path
-        if not is_hidden(name):
-            self._owed[name] = change, self._owed.get(name, (change, since_ns))[1]
-        elif change.size != REMOVED:
+        if is_hidden(name):
             self._say_once(
                 "hidden", f"warmcell: {name} stays in this kernel, as hidden files are never saved."
             )
+        elif change.size < 0:
+            self._owed.pop(name, None)
+            self._owed_names.setdefault(change, since_ns)
+        else:
+            self._owed[name] = change, self._owed.get(name, (change, since_ns))[1]
+
+    async def _try_to_settle(self, change: Change, since_ns: int) -> bool:
+        """Say whether that is the end of it."""
+        try:
+            with on_host("write it"):
+                await self._settle(change, since_ns)
+        except NotFound:
+            pass
+        except WarmcellError as error:
+            verb = "remove" if change.size == REMOVED else "save"
+            notice = f"warmcell did not {verb} {change.path}: {error}"
+            if change.size == NEW_FOLDER:  # each file in it gets a notice, and another try, of its own
+                self._say_once("folder", notice)
+                return not self._project.is_lost
+            self._say(notice)
+            return isinstance(error, InvalidInput | LimitExceeded)
+        return True
 
     async def _settle(self, change: Change, since_ns: int) -> None:
         name = change.path
         if self._project.is_lost:
             raise HostError("the notebook's folder has gone")
         self._writer.check(name)
+        self._require_ours(self._project.current_name(name))
         if change.size == REMOVED:
             await aio.in_thread(self._remove, name, since_ns)
-        elif change != self._settled.get(name):
-            await self._save(change, Basis(self._held.get(name), since_ns))
+        elif change.size == NEW_LINK:
+            self._say_once("link", f"warmcell: {name} stays in this kernel, as links are never saved.")
+        elif change.size == NEW_FOLDER:
+            await aio.in_thread(self._make_folder, name)
+        elif change != self._repeats.pop(name, None):
+            self._hidden_folders.difference_update(_folders_of(name))
+            await self._save(change, since_ns)
             self._settled[name] = change
 
-    async def _save(self, change: Change, basis: Basis) -> None:
+    def _require_ours(self, host_name: str) -> None:
+        if self._folder.is_off_limits(self._layers.path(host_name)):
+            raise InvalidInput("that is warmcell's own")
+
+    def _make_folder(self, name: str) -> None:
+        self._hidden_folders.difference_update(_folders_of(name))
+        if place := self._saver.place_for_folder(self._project.current_name(name)):
+            self._require_ours(place)
+            self._writer.make_folder(place)
+            if name in self._held:  # or the new folder would seem to be another's work
+                self._held[name] = self._layers.fingerprint(self._project.current_name(name))
+
+    async def _save(self, change: Change, since_ns: int) -> None:
         name, host_name = change.path, self._project.current_name(change.path)
 
         def plan() -> tuple[str, str | None] | None:
@@ -106,13 +161,15 @@ class Writeback:
             if found and found.stamp == (change.size, change.modified_ns):
                 self._held[name] = fingerprint  # it was only opened for writing, as SQLite opens one
                 return None
+            if found and found.is_folder:  # which the kernel must have removed
+                self._remove(name, since_ns)
             return self._saver.choose_place(host_name)
 
         if not (planned := await aio.in_thread(plan)):
             return
         place, obstacle = planned
-        if self._folder.is_off_limits(self._layers.path(place)):
-            raise InvalidInput("that is warmcell's own folder")
+        self._require_ours(place)
+        basis = Basis(self._held.get(name), since_ns)
         with self._writer.draft(place, freed=self._saver.size_of_ours(place)) as draft:
             await self._handle.fetch(name, draft.write)
             saved_as, held = await aio.in_thread(self._saver.publish, draft, host_name, place, basis)
@@ -123,7 +180,7 @@ class Writeback:
                 f"This kernel's is saved as {saved_as}."
             )
         elif obstacle:
-            self._say(f"warmcell: {host_name} is saved as {place}, as yours could not be kept: {obstacle}.")
+            self._say(f"warmcell: {host_name} is left as it is, since {obstacle}. The new one is {place}.")
         elif place != host_name:
             self._say_once(
                 "where",
@@ -147,6 +204,10 @@ class Writeback:
                 del self._held[inside]  # its folder hides it
         self._saver.prune(host_name)
         self._remove_file(name, since_ns)
+        if (users := self._layers.at(host_name)) and self._held[name] != _OUTDATED:
+            self._say(f"warmcell: {host_name} is yours, so it stays on the host, and other kernels see it.")
+            if users.is_folder:
+                self._hidden_folders.add(name)
 
     def _remove_file(self, name: str, since_ns: int) -> None:
         freed, held = self._saver.remove(
@@ -163,3 +224,7 @@ class Writeback:
         if topic not in self._said:
             self._said.add(topic)
             self._say(notice)
+
+
+def _folders_of(name: str) -> Iterator[str]:
+    return itertools.accumulate(name.split("/")[:-1], lambda folder, part: f"{folder}/{part}")

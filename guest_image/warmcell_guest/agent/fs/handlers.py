@@ -47,10 +47,10 @@ class FileHandlers:
     def refresh(self, *, superseded: list[str], touched: list[str]) -> Future[None] | None:
         workspace = self._workspace
         still_open = [path for path in superseded if not newer_versions.drop(self._platform, workspace, path)]
-        if superseded and workspace.removals:
+        if superseded and workspace.name_changes:
             workspace.find_changes()
             for path in superseded:
-                workspace.removals.forget(path)
+                workspace.name_changes.forget(path)
         for folder in touched:
             with contextlib.suppress(OSError):
                 self._files.touch(folder)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 
-from warmcell_guest.agent.fs.removals import OPAQUE
+from warmcell_guest.agent.fs.name_changes import OPAQUE
 from warmcell_guest.agent.fs.safe_open import open_beneath
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform

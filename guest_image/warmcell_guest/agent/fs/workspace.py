@@ -15,7 +15,7 @@ from pathlib import Path
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.fs import mount_points
 from warmcell_guest.agent.fs.changes import Changes
-from warmcell_guest.agent.fs.removals import Removals
+from warmcell_guest.agent.fs.name_changes import NameChanges
 from warmcell_guest.agent.linux import MS_BIND
 from warmcell_guest.agent.platforms import MOUNTS, Platform
 from warmcell_guest.agent.system import USER
@@ -30,7 +30,7 @@ class Workspace:
     own: str  # the kernel's own files, with nothing beneath them. The agent looks only here
     incoming: str  # on the same disk, for uploads that are not yet whole
     changes: dict[str, Changes]  # by who is asking
-    removals: Removals | None = None  # for the client of a project
+    name_changes: NameChanges | None = None  # for the client of a project
 
     def __init__(self, platform: Platform) -> None:
         MOUNTS.chmod(0o700)
@@ -63,18 +63,20 @@ class Workspace:
             self.share.mounted_at = str(place)
             self._views = {f"{place}/": "", f"{WORKSPACE}/": os.path.join(notebook_folder, "")}
             self._platform.tree.refresh()
-            self.removals = Removals(self._platform.tree, self.own)
+            self.name_changes = NameChanges(self._platform.tree, self.own)
             yield place
         self.invalidate()
 
     def take_changes(self, asker: str) -> list[ChangedFile]:
         """All removals come before any file, so that a folder that is made again keeps its new ones."""
-        removed = self.removals.take() if self.removals and asker == "share" else []
-        is_last = not (removed and self.removals and self.removals.are_waiting())
-        return removed + (self.changes[asker].take() if is_last else [])
+        names = self.name_changes if asker == "share" else None
+        taken = names.take() if names else []
+        return taken if names and names.are_waiting() else taken + self.changes[asker].take()
 
     def has_news_for_client(self) -> bool:
-        return self.changes["share"].are_waiting() or bool(self.removals and self.removals.are_waiting())
+        return self.changes["share"].are_waiting() or bool(
+            self.name_changes and self.name_changes.are_waiting()
+        )
 
     def scan(self) -> None:
         """Learn what a used disk holds. No cell made those files, but a client may not have them yet."""

@@ -1,4 +1,4 @@
-"""Which names in a shared project the kernel has removed."""
+"""Which names in a shared project the kernel has removed, and which folders and links it has made."""
 
 import os
 import stat
@@ -7,7 +7,7 @@ from weakref import WeakSet
 from warmcell_guest.agent.fs.changes import MAX_PATH, is_utf8
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
 from warmcell_guest.agent.fs.tree import Tree
-from warmcell_guest.shared.calls import REMOVED, ChangedFile
+from warmcell_guest.shared.calls import NEW_FOLDER, NEW_LINK, REMOVED, ChangedFile
 from warmcell_guest.shared.wire import KIB
 
 OPAQUE = "trusted.overlay.opaque"  # on a folder of the upper layer that hides the one beneath it
@@ -15,7 +15,7 @@ OPAQUE = "trusted.overlay.opaque"  # on a folder of the upper layer that hides t
 _MAX_LISTING = 256 * KIB  # the answer has to fit in one message
 
 
-class Removals:
+class NameChanges:
     """A listener to the Tree of an overlay's upper layer.
 
     A name has been removed if it has left that layer, or if that layer hides what is beneath it: with a
@@ -25,7 +25,7 @@ class Removals:
     def __init__(self, tree: Tree, upper: str) -> None:
         self._tree = tree
         self._upper = upper
-        self._waiting: dict[str, None] = {}
+        self._waiting: dict[ChangedFile, None] = {}
         self._opaque = WeakSet(node for place, node in tree.root.walk() if self._is_opaque(node, place))
         tree.listeners.append(self)
 
@@ -33,15 +33,20 @@ class Removals:
         if stat.S_ISREG(node.mode):
             if self._waiting:
                 self.forget(self._path(place))
-        elif self._is_opaque(node, place):
-            self._opaque.add(node)
-            self.unlinked(place)
         elif stat.S_ISCHR(node.mode):
             self.unlinked(place)
+        elif stat.S_ISLNK(node.mode):
+            self._note(place, NEW_LINK)
+        elif isinstance(node, Folder):
+            if self._is_opaque(node, place):
+                self._opaque.add(node)
+                self.unlinked(place)
+            self._note(place, NEW_FOLDER)
 
     def unlinked(self, place: Place) -> None:
         if path := self._path(place):
-            self._waiting[path] = None
+            self.forget(path)
+            self._waiting[ChangedFile(path, REMOVED, 0)] = None
 
     def modified(self, node: Node) -> None:
         """A folder that is removed and made again may get the same inode, and seem only to have changed."""
@@ -56,7 +61,8 @@ class Removals:
         """No name has gone."""
 
     def forget(self, path: str) -> None:
-        self._waiting.pop(path, None)
+        for kind in (REMOVED, NEW_FOLDER, NEW_LINK):
+            self._waiting.pop(ChangedFile(path, kind, 0), None)
 
     def are_waiting(self) -> bool:
         return bool(self._waiting)
@@ -64,14 +70,18 @@ class Removals:
     def take(self) -> list[ChangedFile]:
         """What there is no room for comes at the next call."""
         taken, room = [], _MAX_LISTING
-        for path in self._waiting:
-            room -= len(path) + 40
+        for change in self._waiting:
+            room -= len(change.path) + 40
             if room < 0:
                 break
-            taken.append(ChangedFile(path, REMOVED, 0))
-        for removed in taken:
-            del self._waiting[removed.path]
+            taken.append(change)
+        for change in taken:
+            del self._waiting[change]
         return taken
+
+    def _note(self, place: Place, kind: int) -> None:
+        if path := self._path(place):
+            self._waiting[ChangedFile(path, kind, 0)] = None
 
     def _path(self, place: Place) -> str:
         """Empty if it is not one to report: it is hidden, too long, or in a folder that has been removed."""
