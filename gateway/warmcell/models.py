@@ -15,7 +15,7 @@ Env = dict[
     Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
 ]
 Script = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
-Folder = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$", max_length=4096)]
+PathText = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$", max_length=4096)]
 
 NO_SUCH_ROUTE = "there is no such route"
 NDJSON = "application/x-ndjson"
@@ -78,7 +78,7 @@ class Command(msgspec.Struct, forbid_unknown_fields=True):
 
     command: Script
     timeout: Timeout | None = None
-    cwd: Folder | None = None
+    cwd: PathText | None = None
     env: Env = {}
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class NewProcess(msgspec.Struct, forbid_unknown_fields=True):
     """A command for bash, to be left running. `cwd` is from /workspace, and `env` adds to the kernel's."""
 
     command: Script
-    cwd: Folder | None = None
+    cwd: PathText | None = None
     env: Env = {}
     pty: bool = False
     size: TerminalSize = TerminalSize()
@@ -161,15 +161,15 @@ class Installation(msgspec.Struct):
 class Project(msgspec.Struct, forbid_unknown_fields=True):
     """Where a shared folder is on its client's host, and the notebook's folder from there."""
 
-    root: Folder
-    notebook_folder: Folder
+    root: PathText
+    notebook_folder: PathText
 
 
 class Refresh(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     """What has changed in a shared folder."""
 
-    superseded: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # files that the kernel has too
-    touched: Annotated[list[Label], msgspec.Meta(max_length=100)] = []  # folders that it has listed
+    superseded: Annotated[list[PathText], msgspec.Meta(max_length=100)] = []  # files that the kernel has too
+    touched: Annotated[list[PathText], msgspec.Meta(max_length=100)] = []  # folders that it has listed
     project: Project | None = None  # for a kernel that may have started since it was last told
 
 

@@ -249,6 +249,18 @@ def test_a_project_in_a_read_only_part_of_the_guest_lasts_through_a_sleep(begin,
         manager.shutdown_kernel()
 
 
+@only_here
+def test_a_project_whose_path_is_not_utf8_is_shared_too(begin, project):
+    root = project.rename(project.with_name(os.fsdecode(b"caf\xe9")))
+    _, client = begin(root / "notebooks")
+    assert output_of(client, "!pwd; cat ../src/mylib.py").split() == [
+        "/mnt/project/notebooks",
+        "answer",
+        "=",
+        "42",
+    ]
+
+
 def _shown_at(root):
     return lambda _, notebook_folder: Place(root, notebook_folder)
 

@@ -28,7 +28,8 @@ def test_nbclient_runs_the_example():
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert [Image.open(io.BytesIO(base64.b64decode(chart))).width > 300 for chart in charts] == [True] * 3
     assert any("<table" in output.get("data", {}).get("text/html", "") for output in outputs)
-    assert [output for output in outputs if output.get("name") == "stderr"] == []
+    [notice] = [output.text for output in outputs if output.get("name") == "stderr"]
+    assert notice.startswith("warmcell: saved as warmcell-out/summary.xlsx")
 
 
 def test_nbclient_sees_a_crash_as_a_dead_kernel_with_its_cause():

@@ -66,6 +66,7 @@ async def run(
         env = {
             name: value for name, value in pip_config.environment(config).items() if name not in _NOT_FOR_US
         }
+        env["UV_NO_WRAP"] = "1"  # or a long path would break the lines that `fetch_errors` reads
         await _run_with_builds([*argv, *arguments], env, cwd, build)
     (target / ".lock").unlink(missing_ok=True)
     for script in target.glob("bin/*"):

@@ -46,7 +46,8 @@ def not_saved_yet(error: GuestError) -> str:
 
 async def refresh(kernel: Kernel, news: Refresh) -> None:
     if news.project:
-        project = calls.Project(root=news.project.root, notebook_folder=news.project.notebook_folder)
+        folder = workspace.relative(news.project.notebook_folder, root=True)
+        project = calls.Project(root=news.project.root, notebook_folder=folder)
         await kernel.call(calls.OpenProject(project=project))
     await kernel.call(calls.Refresh(superseded=news.superseded, touched=news.touched))
 

@@ -58,11 +58,10 @@ class Sharing:
         self._folder = Folder(layers, never=own_paths(settings))
         self._writeback = Writeback(handle, layers, self._folder, saver, disk_bytes)
         self._reads, self._writes = is_readable(settings, project), settings.workspace != "none"
-        if not self._reads:
+        if not self._reads or not _is_text(project.notebook_folder):
             project.narrow()
-        self._place = (
-            models.Project(project.root.as_posix(), project.notebook_folder) if self._reads else None
-        )
+        root = project.root.as_posix() if _is_text(str(project.root)) else ""  # then the guest chooses
+        self._place = models.Project(root, project.notebook_folder) if self._reads else None
         self._has_restarted = False
         self._cells: set[str] = set()
         self._ready: deque[Message] = deque()
@@ -182,6 +181,11 @@ class Sharing:
                 some = superseded[start : start + _MAX_NEWS]
                 await self._handle.refresh_share(models.Refresh(some, [] if start else touched))
                 self._writeback.forget(some)
+
+
+def _is_text(path: str) -> bool:
+    """JSON can carry no other."""
+    return path.encode(errors="replace").decode() == path
 
 
 def execution_state(message: Message) -> str | None:
