@@ -1,6 +1,8 @@
 """The jail, tried with the host's own programs in the place of a VMM."""
 
+import asyncio
 import contextlib
+import errno
 import os
 import subprocess
 import sys
@@ -140,7 +142,7 @@ def test_a_jail_that_we_have_only_just_launched_does_not_outlive_us():
     program = """
 import asyncio, os
 from warmcell.machine import jail
-def die(self, launcher):
+def die(self, launcher, _):
     print(launcher.pid, flush=True)
     os.kill(os.getpid(), 9)
 jail.Jail.__init__ = die
@@ -153,3 +155,19 @@ asyncio.run(jail.probe())
             return os.getsid(process.pid) == session and is_alive(process)
 
     wait_for(lambda: not any(map(is_left, psutil.process_iter())))
+
+
+@pytest.mark.parametrize("fault", [None, OSError(errno.EMFILE, "Too many open files")])
+async def test_a_start_that_is_cancelled_or_fails_at_the_gate_ends(monkeypatch, fault):
+    def at_the_gate(self, limits):
+        started.append(psutil.Process(self._pid))
+        if fault:
+            raise fault
+        loop.call_soon_threadsafe(starting.cancel)
+
+    loop, started = asyncio.get_running_loop(), []
+    monkeypatch.setattr(cgroup.Cgroup, "impose", at_the_gate)
+    starting = asyncio.create_task(shell("sleep 999", limits=Limits(1, 32 * MIB, 4)))
+    await until(starting.done)
+    assert starting.cancelled() or "Too many open files" in str(starting.exception())
+    assert not is_alive(started[0])

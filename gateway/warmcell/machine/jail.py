@@ -18,7 +18,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from warmcell._util import aio, scratch, text, this_process
 from warmcell.errors import BuildError, HostError, InvalidInput, is_shortage, on_host
@@ -57,10 +57,11 @@ class Confinement:
 class Jail:
     pid: int  # the program's, as the host sees it
 
-    def __init__(self, launcher: subprocess.Popen[bytes]) -> None:
+    def __init__(self, launcher: subprocess.Popen[bytes], gate: BinaryIO) -> None:
         # Until bubblewrap has made the jail, its child does not die with it. But it is in its group.
         scratch.kill_after_exit(launcher.pid)
         self._launcher = launcher
+        self._gate = gate
         self._handle: int | None = None
         self._cgroup: Cgroup | None = None
         self._log = bytearray()
@@ -78,7 +79,9 @@ class Jail:
         with contextlib.ExitStack() as ours:
             with contextlib.ExitStack() as theirs:
                 info, info_end = pipe(ours, theirs)
-                gate_end, gate = pipe(theirs, ours)
+                gate_end, gate_pipe = os.pipe()
+                theirs.callback(os.close, gate_end)
+                gate = ours.enter_context(open(gate_pipe, "wb", buffering=0))
                 rules, rules_end = pipe(theirs, theirs)
                 options_end, options_pipe = os.pipe()
                 theirs.callback(os.close, options_end)
@@ -100,14 +103,14 @@ class Jail:
                     umask=0o022,
                     start_new_session=True,  # Ctrl-C in our terminal is for us
                 )
-            jail = cls(launcher)
+            jail = cls(launcher, gate)
             try:
                 # Only now, when it would be cleaned up after us. With no options it has nothing to run.
                 with contextlib.suppress(BrokenPipeError), to_bwrap:
                     to_bwrap.write(b"".join(os.fsencode(option) + b"\0" for option in options))
                 await aio.uninterrupted(jail._confine(info, confinement))
                 with contextlib.suppress(BrokenPipeError):
-                    os.write(gate, b"go")
+                    gate.write(b"go")
             except BaseException:
                 await jail.kill()
                 raise
@@ -135,6 +138,7 @@ class Jail:
                 signal.pidfd_send_signal(self._handle, signal.SIGKILL)
             elif self._launcher.poll() is None:
                 os.killpg(self._launcher.pid, signal.SIGKILL)
+        self._gate.close()  # as root, the launcher itself waits there, and would never see its child die
         await aio.uninterrupted(self.wait())
 
     async def _confine(self, info: int, confinement: Confinement) -> None:
