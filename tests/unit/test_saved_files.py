@@ -6,6 +6,7 @@ import os
 import sqlite3
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -21,7 +22,13 @@ from warmcell.jupyter.share.history import History
 from warmcell.jupyter.share.layers import Layers
 from warmcell.jupyter.share.ledger import Ledger
 from warmcell.jupyter.share.project import Project, find_root
+from warmcell.jupyter.share.relay import Sharing
 from warmcell.jupyter.share.saver import Basis, Saver
+from warmcell.protocol.factory import MessageFactory
+from warmcell.protocol.message import Message
+from warmcell.settings import Settings
+from warmcell.workspace import Change
+from warmcell_guest.shared.wire import Lane
 
 
 class Writer:
@@ -252,3 +259,17 @@ def test_no_writers_last_version_is_lost(tmp_path_factory, steps, in_place):
         kept = files_in(root) | files_in(ledger.folder / "versions")
     assert set(last.values()) <= set(kept.values())
     assert in_place or users.items() <= kept.items()
+
+
+async def test_a_notice_follows_all_of_a_cells_output_even_if_the_reply_does_not(root):
+    request = Message.new(Lane.SHELL, "execute_request", {"code": ""}, session="s")
+    kernel = MessageFactory({})
+    reply = Message.new(Lane.SHELL, "execute_reply", {}, session="s", parent=request.header)
+    output = kernel.publish("stream", {"text": "printed"}, request.header)
+    handle, channels = mock.AsyncMock(), mock.AsyncMock()
+    handle.take_changes.side_effect = [[], [Change("notebooks/.hidden", 1, 1)]]
+    channels.receive.side_effect = [reply, output, kernel.status("idle", request.header)]
+    with contextlib.closing(Sharing(handle, channels, Settings.load(), Project.of(Path.cwd()), 1)) as sharing:
+        await sharing.send(request)
+        texts = [(await sharing.receive()).read(dict).get("text", "")[:8] for _ in range(4)]
+    assert texts == ["", "printed", "warmcell", ""]

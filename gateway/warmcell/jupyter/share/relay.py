@@ -63,7 +63,8 @@ class Sharing:
         root = project.root.as_posix() if _is_text(str(project.root)) else ""  # then the guest chooses
         self._place = models.Project(root, project.notebook_folder) if self._reads else None
         self._has_restarted = False
-        self._cells: set[str] = set()
+        self._cells: set[str] = set()  # whose files have yet to be collected
+        self._not_idle: set[str] = set()
         self._ready: deque[Message] = deque()
         self._questions = asyncio.Semaphore(_QUESTIONS_AT_ONCE)
         self._collecting: asyncio.Task[None] | None = None
@@ -90,6 +91,7 @@ class Sharing:
                 with contextlib.suppress(WarmcellError):  # the cell meets the same error, and shows it
                     await self._refresh()
             self._cells.add(message.id)
+            self._not_idle.add(message.id)
         elif message.type == "comm_msg":  # a widget's button may save a file
             self._collect_soon()
         await self._channels.send(message)
@@ -125,12 +127,15 @@ class Sharing:
             self._writeback.expect_repeats()
         elif state in ("restarting", "dead"):
             self._cells.clear()
+            self._not_idle.clear()
         elif message.parent_id in self._cells and (state == "idle" or message.type == "execute_reply"):
             await self._collect()
             self._cells.discard(message.parent_id)
             if self._cells and self._reads:
                 async with self._writeback.lock:
                     await self._writeback.warn_of_superseded()
+        if state == "idle" and message.parent_id in self._not_idle:  # a reply can overtake a cell's output
+            self._not_idle.discard(message.parent_id)
             return self._writeback.take_notices()
         return []
 
