@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from workspaces import FURNITURE, STEPS, apply, counting
 
 from warmcell_guest.agent.fs import inotify, tree
-from warmcell_guest.agent.fs.changes import Changes, is_utf8
+from warmcell_guest.agent.fs.changes import Changes
 from warmcell_guest.agent.fs.inotify import Inotify
 from warmcell_guest.agent.fs.tree import Tree
+from warmcell_guest.shared.paths import is_utf8
 
 TROUBLES = {
     "none": contextlib.nullcontext,

@@ -30,3 +30,8 @@ def one_line(text: str, limit: int = 500) -> str:
 def for_terminal(text: str) -> str:
     """Keep colours and progress bars; spell out what could move the cursor or reach the clipboard."""
     return _CONTROLS_BUT_COLOURS.sub(_spelled, text)
+
+
+def flag_for(setting: str) -> str:
+    """A setting's name on a command line."""
+    return "--" + setting.replace("_", "-")

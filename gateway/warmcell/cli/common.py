@@ -12,6 +12,7 @@ import click
 import msgspec
 
 from warmcell._util import text
+from warmcell._util.text import flag_for
 from warmcell.errors import WarmcellError
 from warmcell.settings import FIELDS, Settings
 
@@ -46,7 +47,7 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
                 if default in (None, (), "")
                 else f"  [default: {f'{default:g}' if isinstance(default, float) else default}]"
             )
-            flag = "--" + name.replace("_", "-")
+            flag = flag_for(name)
             command = click.option(flag, metavar="VALUE", help=FIELDS[name].metadata["help"] + shown)(command)
         return command
 

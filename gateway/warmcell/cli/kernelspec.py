@@ -1,4 +1,4 @@
-"""warmcell kernelspec ..."""
+"""warmcell kernelspec"""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from warmcell.settings import KERNEL_SETTINGS, NAME
 
 @click.group()
 def kernelspec() -> None:
-    """Make warmcell's kernels known to Jupyter."""
+    """Add warmcell to Jupyter's list of kernels."""
 
 
 @kernelspec.command()

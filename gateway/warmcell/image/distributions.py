@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 
 from warmcell.storage.artifacts import Artifact
+from warmcell_guest.shared.requirements import normalise
 
-NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
-VERSION = r"[0-9][A-Za-z0-9.!+]*"
 RECORD = "distributions-1.json"  # in a root's artifact: a list of Distribution
 
 _STUB = "warmcell-stub"  # a file in a stub's folder
@@ -27,10 +26,6 @@ class Distribution(msgspec.Struct, frozen=True, omit_defaults=True):
     requires: list[str] = []
     url: str = ""  # if it is not from an index
     is_editable: bool = False
-
-
-def normalized(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def installed_in(folder: Path) -> dict[str, Distribution]:
@@ -71,7 +66,7 @@ def stubs(present: Iterable[Distribution], target: Path) -> Iterator[None]:
 
 
 def _name_of(folder: Path) -> str:
-    return normalized(folder.stem.rpartition("-")[0])
+    return normalise(folder.stem.rpartition("-")[0])
 
 
 def _read(folder: Path) -> Distribution:

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from warmcell.errors import InvalidInput
 from warmcell.image import images, recipe
-from warmcell.image.distributions import normalized
 from warmcell.image.prepare import prepare
 from warmcell.image.recipe import Hooks, Layer, Recipe
 from warmcell.image.template import Template
 from warmcell.settings import Settings
 from warmcell.storage.artifacts import Progress
+from warmcell_guest.shared.requirements import normalise
 
 MAX_DEPTH = 8
 
@@ -84,5 +84,5 @@ def _has(home: Path, source: Recipe, layer: Layer) -> bool:
     return bool(
         root
         and set(layer.debian) <= set(root.metadata["debian"])
-        and set(map(normalized, layer.python)) <= set(map(normalized, root.metadata["python"]))
+        and set(map(normalise, layer.python)) <= set(map(normalise, root.metadata["python"]))
     )

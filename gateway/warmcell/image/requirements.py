@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from warmcell.errors import InvalidInput
-from warmcell.image import distributions
 from warmcell.settings import read_toml
 from warmcell.storage.artifacts import digest
+from warmcell_guest.shared.requirements import ARCHIVE, NAME
 
 MAX_SOURCE_FILE = 64 << 20  # in a project's folder, a larger one is taken for data
 
@@ -30,16 +30,15 @@ _EXPORTS = {  # files that uv cannot install from, and what writes a list that i
     **dict.fromkeys(("environment.yml", "environment.yaml"), "pip list --format=freeze > requirements.txt"),
 }
 _BY_NAME = re.compile(
-    rf"(?P<name>{distributions.NAME}) *(\[[\w ,.-]*\] *)?"
+    rf"(?P<name>{NAME}) *(\[[\w ,.-]*\] *)?"
     r"([(<>=!~][\w *.,+()<>=!~-]*)?"  # versions
     r"""(;[\w .'"()<>=!~-]+)?""",  # markers
     re.ASCII,
 )
-_ARCHIVE = re.compile(r".*\.(whl|zip|tar|tgz|tbz|txz|tlz|gz|bz2|xz|lz|lzma|zst)", re.IGNORECASE)
 _NOT_A_PATH = re.compile(r"[A-Za-z][\w+.-]*://|\$\{")  # a URL, or a variable that uv expands
 _INCLUDE = re.compile(r"(?:-r|-c|--requirement|--constraint)[ =]*(.+)")
 _LOCAL = re.compile(
-    rf"(?P<editable>-e *|--editable[ =]+)?(?P<name>{distributions.NAME} *(\[.*?\])? *@ *)?"
+    rf"(?P<editable>-e *|--editable[ =]+)?(?P<name>{NAME} *(\[.*?\])? *@ *)?"
     r"(?P<place>[^-].*?)(?P<extras>\[[\w ,.-]*\])?(?P<markers> +;.*)?"
 )
 
@@ -88,7 +87,7 @@ class File:
 def is_by_name(requirement: str) -> bool:
     """Whether it can lead only to an index: it has no URL, path or option."""
     match = _BY_NAME.fullmatch(requirement.strip())
-    return bool(match and not _ARCHIVE.fullmatch(match["name"]))
+    return bool(match and not ARCHIVE.fullmatch(match["name"]))
 
 
 def anchored(requirement: str, folder: Path) -> str:
@@ -139,7 +138,7 @@ def _local_path(requirement: str, folder: Path) -> Path | None:
     if not match or is_by_name(requirement):
         return None
     place = match["place"]
-    is_like_a_path = match["editable"] or re.search(r"^\.|/", place) or _ARCHIVE.fullmatch(place)
+    is_like_a_path = match["editable"] or re.search(r"^\.|/", place) or ARCHIVE.fullmatch(place)
     if place.startswith("file:"):
         place = urllib.parse.unquote(urllib.parse.urlsplit(place).path)
     elif _NOT_A_PATH.match(place) or not is_like_a_path:

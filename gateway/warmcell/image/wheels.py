@@ -11,13 +11,13 @@ import msgspec
 from warmcell._util import scratch, text
 from warmcell.errors import InvalidInput, on_host
 from warmcell.image import distributions, requirements, source_builds, uv_install
-from warmcell.image.distributions import Distribution, normalized
+from warmcell.image.distributions import Distribution
 from warmcell.image.images import Image
+from warmcell_guest.shared.requirements import NAME, is_pin, normalise
 
 log = logging.getLogger(__name__)
 
-_PIN = re.compile(rf"{distributions.NAME}=={distributions.VERSION}")
-_WITH_EXTRAS = re.compile(rf"\s*({distributions.NAME}) *\[")
+_WITH_EXTRAS = re.compile(rf"\s*({NAME}) *\[")
 
 
 async def install(
@@ -55,10 +55,8 @@ async def install(
 def _describe(present: Mapping[str, str], wanted: Sequence[str], image: Image) -> list[Distribution]:
     """What the guest has. We know what each requires only if we put it there."""
     in_image = distributions.of_root(image.root)
-    with_extras = {normalized(match[1]) for match in map(_WITH_EXTRAS.match, wanted) if match}
-    versions = {
-        normalized(n): v for n, v in present.items() if len(n + v) < 200 and _PIN.fullmatch(f"{n}=={v}")
-    }
+    with_extras = {normalise(match[1]) for match in map(_WITH_EXTRAS.match, wanted) if match}
+    versions = {normalise(name): version for name, version in present.items() if is_pin(name, version)}
     stubs = []
     for name, version in versions.items():
         known = in_image.get(name)

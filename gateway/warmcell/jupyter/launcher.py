@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from warmcell._util import aio
+from warmcell._util.text import flag_for
 from warmcell.errors import InvalidInput, WarmcellError
 from warmcell.jupyter.bridge import CHANNELS, Endpoints
 from warmcell.jupyter.bridged import BridgedKernel
@@ -87,7 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("-f", dest="connection_file", type=Path, required=True)
     for name in KERNEL_SETTINGS:
-        parser.add_argument("--" + name.replace("_", "-"), help=FIELDS[name].metadata["help"])
+        parser.add_argument(flag_for(name), help=FIELDS[name].metadata["help"])
     arguments, _ = parser.parse_known_args()  # clients add options that are meant for ipykernel
     logging.basicConfig(level=logging.INFO, format="warmcell: %(message)s")
     try:

@@ -5,9 +5,10 @@ import errno
 import shlex
 import tarfile
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from warmcell import workspace
 from warmcell._util import aio, scratch
 from warmcell._util.units import MIB
 from warmcell.errors import (
@@ -26,7 +27,6 @@ from warmcell.kernel.kernel_process import KernelProcess
 from warmcell.models import Installation
 from warmcell_guest.shared import calls, requirements
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
-from warmcell_guest.shared.wire import FILE_CHUNK
 
 MAX_FETCHING = 4  # installs that resolve, download or build at once, of all kernels. The rest wait
 FETCH_TIMEOUT = 900.0
@@ -121,12 +121,6 @@ def _pack(folder: Path, archive: Path) -> None:
 
 async def _send(kernel: Kernel, process: KernelProcess, archive: Path) -> calls.InUse:
     """`process` is the one whose packages the archive was made to go with."""
-
-    async def chunks() -> AsyncIterator[bytes]:
-        with archive.open("rb") as file:
-            while data := await aio.in_thread(file.read, FILE_CHUNK):
-                yield data
-
     size = archive.stat().st_size
     overtaken = KernelDead("the kernel was restarted or rolled back meanwhile; install again")
     too_large = LimitExceeded(
@@ -137,10 +131,11 @@ async def _send(kernel: Kernel, process: KernelProcess, archive: Path) -> calls.
     if 2 * size > kernel.template.size.disk_mib * MIB:
         raise too_large
     try:
-        async with files.upload(kernel, chunks()) as handle:
-            if kernel.process is not process:
-                raise overtaken
-            return await kernel.call(calls.InstallPackages(handle=handle))
+        with archive.open("rb") as file:
+            async with files.upload(kernel, workspace.chunks(file)) as handle:
+                if kernel.process is not process:
+                    raise overtaken
+                return await kernel.call(calls.InstallPackages(handle=handle))
     except GuestError as error:
         match error.errno:
             case errno.ESTALE:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from warmcell._util.text import flag_for
 from warmcell.errors import HostError
 
 NAME = "warmcell"
@@ -23,8 +24,7 @@ def spec(image: str | None = None, python: str = "python", **settings: str) -> d
     argv = [python, "-P", "-m", "warmcell.jupyter.launcher", "-f", "{connection_file}"]
     config = ({"image": image} if image else {}) | settings
     return {
-        "argv": argv
-        + [word for name, value in config.items() for word in ("--" + name.replace("_", "-"), value)],
+        "argv": argv + [word for name, value in config.items() for word in (flag_for(name), value)],
         "display_name": "Python (warmcell)" if image in (None, "default") else f"Python (warmcell: {image})",
         "language": "python",
         "interrupt_mode": "signal",

@@ -5,3 +5,8 @@ KERNEL_ENVIRONMENT = "/run/kernel/environ.json"  # the kernel process's variable
 PACKAGES = ".warmcell-packages"  # among the kernel's own files. The user has it as ~/.local
 PIP_SOCKET = "/run/pip.sock"  # see `agent.packages.relay`
 STOCK_KERNEL_FLAG = "warmcell_guest/stock-kernel.flag"  # in the initrd
+
+
+def is_utf8(name: str) -> bool:
+    """JSON can name no other file."""
+    return name.encode(errors="replace").decode() == name

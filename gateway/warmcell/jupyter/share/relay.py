@@ -22,17 +22,18 @@ from warmcell.protocol.message import Message
 from warmcell.service import Channels, KernelHandle
 from warmcell.settings import Settings
 from warmcell_guest.shared.extensions import FILE_REPLY, FILE_REQUEST, FILES_WRITTEN
+from warmcell_guest.shared.paths import is_utf8
 from warmcell_guest.shared.wire import Lane
 
 log = logging.getLogger(__name__)
 
 WITHHELD = (
     "warmcell does not share a home or root folder with a kernel. "
-    'Move the notebook into a folder of its own, or set `workspace` to "read".\n'
+    'Move the notebook into a folder of its own, or set `workspace` to "read".'
 )
 _LEADS_OUT = (
     "warmcell: {} is a link that leads out of the project, so it is not shared. "
-    "Set `project_root` to a folder that holds both.\n"
+    "Set `project_root` to a folder that holds both."
 )
 
 _QUESTIONS_AT_ONCE = 32
@@ -58,9 +59,9 @@ class Sharing:
         self._folder = Folder(layers, never=own_paths(settings))
         self._writeback = Writeback(handle, layers, self._folder, saver, disk_bytes)
         self._reads, self._writes = is_readable(settings, project), settings.workspace != "none"
-        if not self._reads or not _is_text(project.notebook_folder):
+        if not self._reads or not is_utf8(project.notebook_folder):
             project.narrow()
-        root = project.root.as_posix() if _is_text(str(project.root)) else ""  # then the guest chooses
+        root = project.root.as_posix() if is_utf8(str(project.root)) else ""  # then the guest chooses
         self._place = models.Project(root, project.notebook_folder) if self._reads else None
         self._has_restarted = False
         self._cells: set[str] = set()  # whose files have yet to be collected
@@ -117,7 +118,7 @@ class Sharing:
             if self._writes and (await self._handle.describe()).warmcell.state == "running":
                 await self._collect()
         for notice in self._writeback.take_notices():
-            log.warning("%s", notice.strip().removeprefix("warmcell: "))
+            log.warning("%s", notice.removeprefix("warmcell: "))
 
     async def _before(self, message: Message) -> list[str]:
         """Do what must come before `message`, and return any notices for its cell."""
@@ -149,8 +150,7 @@ class Sharing:
         return [_LEADS_OUT.format(text.one_line(link))] if link else []
 
     def _notices(self, notices: list[str], about: Message) -> list[Message]:
-        streams = ({"name": "stderr", "text": notice} for notice in notices)
-        return [self._messages.publish("stream", stream, about.parent) for stream in streams]
+        return [self._messages.notice(notice, about.parent) for notice in notices]
 
     async def _collect(self, delay: float = 0) -> None:
         await asyncio.sleep(delay)
@@ -186,11 +186,6 @@ class Sharing:
                 some = superseded[start : start + _MAX_NEWS]
                 await self._handle.refresh_share(models.Refresh(some, [] if start else touched))
                 self._writeback.forget(some)
-
-
-def _is_text(path: str) -> bool:
-    """JSON can carry no other."""
-    return path.encode(errors="replace").decode() == path
 
 
 def execution_state(message: Message) -> str | None:

@@ -76,7 +76,7 @@ class Writeback:
     def take_notices(self) -> list[str]:
         notices, self._notices = list(dict.fromkeys(self._notices)), []
         rest = len(notices) - _MAX_NOTICES
-        return notices[:_MAX_NOTICES] + [f"... and {rest} more\n"] * (rest > 0)
+        return notices[:_MAX_NOTICES] + [f"... and {rest} more"] * (rest > 0)
 
     async def collect(self) -> None:
         """Save the kernel's changes. One that fails gets a notice, and may be tried again."""
@@ -129,7 +129,7 @@ class Writeback:
         if self._project.is_lost:
             raise HostError("the notebook's folder has gone")
         self._writer.check(name)
-        self._require_ours(self._project.current_name(name))
+        self._refuse_if_off_limits(self._project.current_name(name))
         if change.size == REMOVED:
             await aio.in_thread(self._remove, name, since_ns)
         elif change.size == NEW_LINK:
@@ -141,14 +141,14 @@ class Writeback:
             await self._save(change, since_ns)
             self._settled[name] = change
 
-    def _require_ours(self, host_name: str) -> None:
+    def _refuse_if_off_limits(self, host_name: str) -> None:
         if self._folder.is_off_limits(self._layers.path(host_name)):
             raise InvalidInput("that is warmcell's own")
 
     def _make_folder(self, name: str) -> None:
         self._hidden_folders.difference_update(_folders_of(name))
         if place := self._saver.place_for_folder(self._project.current_name(name)):
-            self._require_ours(place)
+            self._refuse_if_off_limits(place)
             self._writer.make_folder(place)
             if name in self._held:  # or the new folder would seem to be another's work
                 self._held[name] = self._layers.fingerprint(self._project.current_name(name))
@@ -168,7 +168,7 @@ class Writeback:
         if not (planned := await aio.in_thread(plan)):
             return
         place, obstacle = planned
-        self._require_ours(place)
+        self._refuse_if_off_limits(place)
         basis = Basis(self._held.get(name), since_ns)
         with self._writer.draft(place, freed=self._saver.size_of_ours(place)) as draft:
             await self._handle.fetch(name, draft.write)
@@ -218,7 +218,7 @@ class Writeback:
         self._settled.pop(name, None)
 
     def _say(self, notice: str) -> None:
-        self._notices.append(text.one_line(notice) + "\n")
+        self._notices.append(text.one_line(notice))
 
     def _say_once(self, topic: str, notice: str) -> None:
         if topic not in self._said:

@@ -5,12 +5,12 @@ import stat
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
 from warmcell_guest.agent.fs.tree import Tree
 from warmcell_guest.shared.calls import ChangedFile
-from warmcell_guest.shared.paths import PACKAGES
+from warmcell_guest.shared.paths import PACKAGES, is_utf8
 from warmcell_guest.shared.wire import KIB
 
 MAX_PATH = 4 * KIB  # in characters. A file with a longer one is not reported
 
-_MAX_LISTING = 256 * KIB  # the answer has to fit in one message
+MAX_LISTING = 256 * KIB  # the answer has to fit in one message
 _UNREPORTED = "/" * MAX_PATH  # a prefix that makes every path too long
 
 
@@ -49,7 +49,7 @@ class Changes:
         """The name, size and time of each. What there is no room for comes at the next call."""
         if not self._waiting:
             return []
-        changed, taken, room, prefixes = [], [], _MAX_LISTING, {self._root: ""}
+        changed, taken, room, prefixes = [], [], MAX_LISTING, {self._root: ""}
         for place, node in self._waiting.items():
             if path := _path(place, prefixes):
                 room -= len(path) + 40
@@ -66,11 +66,6 @@ class Changes:
     def add_all(self, folder: Folder) -> None:
         """Count every file beneath `folder` as changed."""
         self._waiting.update((place, node) for place, node in folder.walk() if stat.S_ISREG(node.mode))
-
-
-def is_utf8(name: str) -> bool:
-    """JSON can name no other file."""
-    return name.encode(errors="replace").decode() == name
 
 
 def _path(place: Place, prefixes: dict[Folder, str]) -> str | None:

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from typing import BinaryIO, Literal
 
 from warmcell_guest.agent import linux
-from warmcell_guest.agent.fs.changes import is_utf8
 from warmcell_guest.agent.fs.safe_open import open_beneath, remove_tree
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.platforms import Platform
 from warmcell_guest.agent.system import USER, as_user, closing
 from warmcell_guest.shared.calls import FileInfo
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
-from warmcell_guest.shared.paths import PACKAGES
+from warmcell_guest.shared.paths import PACKAGES, is_utf8
 from warmcell_guest.shared.wire import FILE_CHUNK, MIB
 
 _MAX_OPEN = 64

@@ -4,15 +4,13 @@ import os
 import stat
 from weakref import WeakSet
 
-from warmcell_guest.agent.fs.changes import MAX_PATH, is_utf8
+from warmcell_guest.agent.fs.changes import MAX_LISTING, MAX_PATH
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
 from warmcell_guest.agent.fs.tree import Tree
 from warmcell_guest.shared.calls import NEW_FOLDER, NEW_LINK, REMOVED, ChangedFile
-from warmcell_guest.shared.wire import KIB
+from warmcell_guest.shared.paths import is_utf8
 
 OPAQUE = "trusted.overlay.opaque"  # on a folder of the upper layer that hides the one beneath it
-
-_MAX_LISTING = 256 * KIB  # the answer has to fit in one message
 
 
 class NameChanges:
@@ -69,7 +67,7 @@ class NameChanges:
 
     def take(self) -> list[ChangedFile]:
         """What there is no room for comes at the next call."""
-        taken, room = [], _MAX_LISTING
+        taken, room = [], MAX_LISTING
         for change in self._waiting:
             room -= len(change.path) + 40
             if room < 0:
