@@ -4,9 +4,9 @@ import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from warmcell._util import sparse, text
 from warmcell._util.sparse import Extent
@@ -19,6 +19,7 @@ from warmcell.machine.jail import Jail
 from warmcell.machine.spec import Mode
 from warmcell.settings import Settings
 from warmcell.storage.artifacts import Artifact, Metadata, Progress
+from warmcell_guest.shared import datasets
 
 MAX_DEVICE_STATE = 16 * MIB
 TIMEOUT = 60.0  # seconds that a VMM may take over one request
@@ -26,6 +27,10 @@ TIMEOUT = 60.0  # seconds that a VMM may take over one request
 # Where a VMM finds its files, in its jail. Snapshots remember these paths.
 MEMORY, ROOTFS, LINUX, INITRD = "/vm/memory", "/vm/rootfs", "/vm/kernel", "/vm/initrd"
 DISKS = ("/vm/disk1", "/vm/disk2")
+DATASET_FOLDER = "/vm/datasets"
+DATASETS = tuple(f"{DATASET_FOLDER}/{slot}" for slot in range(datasets.SLOTS))
+
+DatasetFormat = Literal["image", "tree"]  # of EROFS; a folder of the host's
 
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 nowatchdog",
@@ -60,6 +65,8 @@ class Hardware:
     memory: Path  # mapped copy-on-write, so every VM that starts from it shares its pages
     rootfs: Path
     disks: tuple[Path, Path]
+    datasets: Sequence[Path] = ()  # each in its backend's `dataset_format`
+    sealed_memory: int | None = None  # the descriptor of `memory`, if that is a file in memory
 
     @classmethod
     def blank(cls, size: Size, rootfs: Path, folder: Path) -> Self:
@@ -70,6 +77,16 @@ class Hardware:
         for disk in hardware.disks:
             sparse.create(disk, size.disk_mib * MIB)
         return hardware
+
+    @property
+    def read_only(self) -> dict[str, Path]:
+        """The files that a restored VMM is shown, and cannot write."""
+        memory = {MEMORY: self.memory} if self.sealed_memory is None else {}
+        return {ROOTFS: self.rootfs, **memory, **dict(zip(DATASETS, self.datasets, strict=False))}
+
+    @property
+    def sealed(self) -> dict[str, int]:
+        return {} if self.sealed_memory is None else {MEMORY: self.sealed_memory}
 
     @property
     def limits(self) -> Limits:
@@ -168,6 +185,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     package: ClassVar[str]  # Debian's, in the toolchain, whose version is the VMM's
     machine_versions: ClassVar[tuple[str, ...]] = ("3",)  # new templates get the last
+    dataset_format: ClassVar[DatasetFormat] = "image"
+    shares_memory: ClassVar[bool] = True  # whether a snapshot's pages are changes to the file that is mapped
     writable_paths: ClassVar[tuple[str, ...]] = DISKS  # in its jail
 
     def __init__(self, tools: Path, version: str, accelerator: str, transport: str) -> None:

@@ -32,6 +32,7 @@ MAX_LOG = 64 * 1024
 _FIRST_SPARE_USER = 0x7000_0000  # a range that systemd's allocation of user ids leaves unused
 _NOBODY = 65534
 _JAILED_USER = 1000
+_OWN_DESCRIPTORS = "/descriptors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +46,15 @@ class Confinement:
     descriptors: Sequence[int] = ()
     devices: Sequence[str] = ()
     tmpfs: Mapping[str, int] = dataclasses.field(default_factory=dict)  # folders in memory, and their sizes
+    folders: Sequence[str] = ()  # that are there even if they are empty
+    sealed: Mapping[str, int] = dataclasses.field(default_factory=dict)  # files in memory, by descriptor
     limits: Limits | None = None
     may_trace: bool = False  # its own children, which are all that it can see
     installer: bool = False  # may change `root`, and takes itself for the root user
+
+    @property
+    def inherited(self) -> list[int]:
+        return [*self.descriptors, *self.sealed.values()]
 
     @property
     def user(self) -> int:
@@ -97,7 +104,7 @@ class Jail:
                 options += _options(confinement)
                 launcher = subprocess.Popen(
                     [bwrap, "--args", str(options_end), "--", *_wrappers(confinement), *argv],
-                    pass_fds=[options_end, info_end, gate_end, rules, *confinement.descriptors],
+                    pass_fds=[options_end, info_end, gate_end, rules, *confinement.inherited],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -287,6 +294,12 @@ def _options(confinement: Confinement) -> list[str]:
     for option, paths in (("--ro-bind", confinement.read_only), ("--bind", confinement.writable)):
         for inside, outside in paths.items():
             arguments += ["--dir", os.path.dirname(inside), option, str(outside), inside]
+    for folder in confinement.folders:
+        arguments += ["--dir", folder]
+    if confinement.sealed:  # such a file cannot be mounted, but a program can open its own descriptor again
+        arguments += ["--ro-bind", "/proc/self/fd", _OWN_DESCRIPTORS]
+    for inside, descriptor in confinement.sealed.items():
+        arguments += ["--symlink", f"{_OWN_DESCRIPTORS}/{descriptor}", inside]
     for folder, size in confinement.tmpfs.items():
         arguments += ["--perms", "0777", "--size", str(size), "--tmpfs", folder]
     arguments += ["--remount-ro", "/dev"]

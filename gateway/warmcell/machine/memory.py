@@ -14,6 +14,8 @@ from warmcell._util.units import MIB
 from warmcell.errors import HostError, MachineError
 from warmcell.machine.base import MEMORY, Hardware
 
+SEALED_NAME = "warmcell-state"  # of a file in memory that VMMs map
+
 # The top byte of a pagemap entry says whether the page is present, swapped, and still the file's.
 _PRESENT, _SWAPPED, _FILE = 0x80, 0x40, 0x20
 _IS_PRIVATE = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
@@ -39,6 +41,7 @@ class MappedMemory:
     def __init__(self, pid: int, hardware: Hardware) -> None:
         self._process = Path(f"/proc/{pid}")
         self._file = hardware.memory
+        self._name = MEMORY if hardware.sealed_memory is None else f"/memfd:{SEALED_NAME} (deleted)"
         self._size = hardware.size.memory_mib * MIB
 
     def changed_pages(self) -> Iterator[Extent]:
@@ -86,7 +89,7 @@ class MappedMemory:
         """The address, file offset and length of each piece of the mapping, in the file's order."""
         regions = []
         for line in (self._process / "maps").read_text(errors="replace").splitlines():
-            if line.endswith(" " + MEMORY):
+            if line.endswith(" " + self._name):
                 addresses, _, offset = line.split()[:3]
                 start, end = (int(address, 16) for address in addresses.split("-"))
                 regions.append((start, int(offset, 16), end - start))

@@ -19,6 +19,7 @@ class Group(abc.ABC):
     def __init__(self, folders: list[Path], max_processes: int) -> None:
         """One folder for each hierarchy. The first counts processes."""
         self._folders = folders
+        self._homes = list(folders)  # where the processes are
         self._members = str(folders[0] / "cgroup.procs")
         self._max_processes = max_processes
         for folder in folders:
@@ -32,7 +33,7 @@ class Group(abc.ABC):
     def oom_kills(self) -> int: ...
 
     def join(self) -> None:
-        for folder in self._folders:
+        for folder in self._homes:
             (folder / "cgroup.procs").write_text(str(os.getpid()))
 
     def members(self) -> set[int]:
@@ -65,6 +66,13 @@ class Group(abc.ABC):
                     _signal(pid, signal.SIGKILL)
                 done |= rest
         self._allow(self._max_processes)
+
+    def _move_to(self, child: Path) -> None:
+        """From now on, keep the processes in this new child of the first folder."""
+        child.mkdir()
+        for pid in self.members():
+            (child / "cgroup.procs").write_text(str(pid))
+        self._homes[0], self._members = child, str(child / "cgroup.procs")
 
     def _allow(self, processes: int) -> None:
         (self._folders[0] / "pids.max").write_text(str(processes))

@@ -108,6 +108,10 @@ class Doors:
         for connection in list(self._connections):
             self._move(connection, connection.send)
 
+    def forget_variables(self) -> None:
+        """The kernel process has, since they were another kernel's."""
+        self._variables = {}
+
     @serves(calls.Listen, quick=True)
     def listen(self, *, doors: list[str]) -> dict[str, int]:
         for door in doors:

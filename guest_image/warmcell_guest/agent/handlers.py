@@ -3,9 +3,12 @@
 import signal
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from warmcell_guest.agent import system
 from warmcell_guest.agent.dispatch import serves
+from warmcell_guest.agent.doors import Doors
+from warmcell_guest.agent.fs import mount_points
 from warmcell_guest.agent.fs.files import FileAccess
 from warmcell_guest.agent.fs.workspace import Workspace
 from warmcell_guest.agent.packages.handlers import PackageHandlers
@@ -16,6 +19,7 @@ from warmcell_guest.agent.workload import Workload
 from warmcell_guest.common import immortalize, options
 from warmcell_guest.shared import calls
 from warmcell_guest.shared.extensions import FILES_WRITTEN
+from warmcell_guest.shared.paths import DATASETS
 from warmcell_guest.shared.wire import Lane, Parts
 
 _SHUTDOWN_REQUEST = [
@@ -37,6 +41,7 @@ class GuestHandlers:
         files: FileAccess,
         processes: ProcessTable,
         packages: PackageHandlers,
+        doors: Doors,
         worker: Worker,
         to_kernel: Callable[[Lane, Parts], None],
     ) -> None:
@@ -48,6 +53,8 @@ class GuestHandlers:
         self._files = files
         self._processes = processes
         self._packages = packages
+        self._doors = doors
+        self._datasets = 0  # how many are mounted
         self._worker = worker
         self._to_kernel = to_kernel
 
@@ -67,6 +74,7 @@ class GuestHandlers:
         used_disk: bool = False,
         share_with: str | None = None,
         keep_random_state: bool = False,
+        is_from_state: bool = False,
         hook: str = "on_clone",
     ) -> None:
         self._platform.set_clock(now_ns)
@@ -74,9 +82,11 @@ class GuestHandlers:
         self._identity.renew(**names)
         self._files.close_all()
         self._workspace.attach(used_disk=used_disk, client=share_with)
-        self._workload.run_hook(
-            hook, {"session": session, "env": env, "keep_random_state": keep_random_state}
-        )
+        if is_from_state:
+            self._doors.forget_variables()
+            self._workspace.changes["share"].clear()  # the state's files are not this kernel's work
+        identity = {"session": session, "env": env, "keep_random_state": keep_random_state}
+        self._workload.run_hook(hook, {**identity, "keep_folder": is_from_state and not share_with})
         if used_disk:
             attempt(self._packages.restore)  # or a bad package could keep the user from their files
             self._worker.submit(self._workspace.scan)  # the start does not wait for it
@@ -99,6 +109,21 @@ class GuestHandlers:
             if self._workspace.has_news_for_client():
                 self._workspace.share.tell(FILES_WRITTEN)
         self._platform.sync()
+
+    @serves(calls.DropCache)
+    def drop_cache(self) -> None:
+        self._platform.drop_cache()
+
+    @serves(calls.FindHazards)
+    def find_hazards(self) -> calls.Hazards:
+        return self._workload.find_hazards()
+
+    @serves(calls.MountDatasets)
+    def mount_datasets(self, *, names: list[str]) -> None:
+        for slot in range(self._datasets, len(names)):
+            mount_points.make(folder := Path(DATASETS, names[slot]))
+            self._platform.mount_dataset(slot, folder)
+            self._datasets += 1
 
     @serves(calls.Settle, quick=True)
     def settle(self) -> None:

@@ -9,7 +9,8 @@ import struct
 
 from warmcell_guest.shared import seccomp
 
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REMOUNT, MS_NOATIME, MS_BIND, MS_REC = 2, 4, 8, 32, 1024, 4096, 16384
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
+MS_REMOUNT, MS_NOATIME, MS_BIND, MS_REC = 32, 1024, 4096, 16384
 INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -49,6 +50,23 @@ def detach(target: str) -> None:
 def pivot_root(new: str, place_for_old: str) -> None:
     """Every process that had the old root has the new one."""
     _checked(_libc.syscall(155, os.fsencode(new), os.fsencode(place_for_old)), new)
+
+
+def add_partition(disk: str, number: int, start: int, length: int) -> str:
+    """Returns its device. No table on the disk is read or written."""
+    change_partitions, add = 0x1269, 1
+    partition = ctypes.create_string_buffer(struct.pack("qqi132x", start, length, number))
+    request = struct.pack("iiiP", add, 0, len(partition), ctypes.addressof(partition))
+    with open(disk, "rb", buffering=0) as device:
+        fcntl.ioctl(device, change_partitions, request)
+    return f"{disk}{number}"
+
+
+def page_out(process: int, start: int, end: int) -> None:
+    """Free what a process, given by its pidfd, has mapped of a file between these addresses."""
+    process_madvise, reclaim = 440, 21
+    vector = (ctypes.c_size_t * 2)(start, end - start)
+    _checked(_libc.syscall(process_madvise, process, vector, ctypes.c_size_t(1), reclaim, 0))
 
 
 def write_back(file: int) -> None:

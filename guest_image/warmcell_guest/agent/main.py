@@ -65,6 +65,7 @@ class Agent:
             files,
             self._processes,
             packages,
+            self._doors,
             self._worker,
             self._to_kernel,
         )

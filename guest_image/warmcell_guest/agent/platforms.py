@@ -28,6 +28,9 @@ class Platform(abc.ABC):
         """A folder whose `files` outlive this guest. A template calls it first, for the empty disk."""
 
     @abc.abstractmethod
+    def mount_dataset(self, slot: int, folder: Path) -> None: ...
+
+    @abc.abstractmethod
     def merge(self, own: str) -> str:
         """A folder that has `own` over the share, and writes to `own`."""
 
@@ -59,6 +62,9 @@ class Platform(abc.ABC):
 
     def keep_files(self) -> None:  # noqa: B027
         """Called after a cell, for a platform on which the cell's own `fsync` reaches no disk."""
+
+    def drop_cache(self) -> None:  # noqa: B027
+        """For a platform whose cache of files is in its snapshots."""
 
     def is_host_full(self, size: int) -> bool:
         """After a write of that size has found no space: whether it is the host's disk that has none."""

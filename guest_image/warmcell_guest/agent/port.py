@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import hmac
+import mmap
 import os
 import socket
 import time
@@ -48,6 +49,22 @@ class PlainPort(Port):
             return os.read(descriptor, _READ_SIZE)
         except BlockingIOError:
             return b""
+
+
+class SerialPort(PlainPort):
+    """Its driver gives one page for each read, but Linux makes as many reads as `readv` has buffers."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(descriptor, descriptor)
+        self._buffer = memoryview(bytearray(_READ_SIZE))
+        self._pages = [self._buffer[at : at + mmap.PAGESIZE] for at in range(0, _READ_SIZE, mmap.PAGESIZE)]
+
+    def read(self, descriptor: int) -> bytes:
+        data = super().read(descriptor)
+        if len(data) == mmap.PAGESIZE:
+            with contextlib.suppress(BlockingIOError):
+                return data + self._buffer[: os.readv(descriptor, self._pages)]
+        return data
 
 
 class VsockPort(Port):
@@ -126,5 +143,4 @@ class VsockPort(Port):
 def serial() -> PlainPort:
     while not (ports := list(Path("/dev").glob("vport*"))):
         time.sleep(0.01)  # the device announces its ports some time after its driver has loaded
-    descriptor = os.open(ports[0], os.O_RDWR | os.O_NONBLOCK)
-    return PlainPort(descriptor, descriptor)
+    return SerialPort(os.open(ports[0], os.O_RDWR | os.O_NONBLOCK))

@@ -1,23 +1,29 @@
 """The agent's platform in a VM."""
 
+import contextlib
 import fcntl
 import os
+import sys
 import time
 from pathlib import Path
 
-from warmcell_guest.agent import cgroup, linux, port
+from warmcell_guest.agent import cgroup, linux, port, system
 from warmcell_guest.agent.cgroup import Group, counter
 from warmcell_guest.agent.fs import mappings
 from warmcell_guest.agent.fs.share import Share
 from warmcell_guest.agent.fs.tree import Tree
-from warmcell_guest.agent.linux import INERT, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_REMOUNT
+from warmcell_guest.agent.linux import INERT, MS_NODEV, MS_NOEXEC, MS_NOSUID, MS_RDONLY, MS_REMOUNT
 from warmcell_guest.agent.platforms import MOUNTS, Platform
-from warmcell_guest.shared import fuse
+from warmcell_guest.shared import datasets, fuse
+from warmcell_guest.shared.wire import MIB
 
 MAX_PROCESSES = 512
 MAX_TRACKED = 200_000  # files and folders whose changes are reported. Each takes some of the agent's memory
 
 _WORKLOAD = cgroup.ROOT / "workload"
+_TEMPLATE, _CLONE = _WORKLOAD / "template", _WORKLOAD / "clone"
+_WORTH_DROPPING = 32 * MIB
+_MOST_AT_ONCE = 1024 * MIB  # Linux cuts a range of 2 GiB short
 _SYSCTLS = {
     "kernel/modules_disabled": 1,
     "kernel/dmesg_restrict": 1,
@@ -34,7 +40,11 @@ _SYSCTLS = {
 
 
 class LinuxGroup(Group):
-    """As one group, any number of busy processes gets no more of the CPU than the agent alone."""
+    """As one group, any number of busy processes gets no more of the CPU than the agent alone.
+
+    Memory stays charged to the cgroup that first used it. So a clone's processes have a child group of their
+    own, whose cache can be dropped without the template's, which all clones share.
+    """
 
     def __init__(self) -> None:
         linux.mount("cgroup", str(cgroup.ROOT), "cgroup2", MS_NOSUID | MS_NODEV | MS_NOEXEC)
@@ -42,6 +52,31 @@ class LinuxGroup(Group):
         super().__init__([_WORKLOAD], MAX_PROCESSES)
         available = counter(Path("/proc/meminfo"), "MemAvailable:") * 1024
         (_WORKLOAD / "memory.max").write_text(str(available - cgroup.RESERVED_FOR_AGENT))
+        self._move_to(_TEMPLATE)
+        (_WORKLOAD / "cgroup.subtree_control").write_text("+memory")
+
+    def leave_template(self) -> None:
+        self._move_to(_CLONE)
+
+    def drop_cache(self) -> None:
+        """The libraries that are mapped stay, since they are about to be needed again."""
+        table = _CLONE / "memory.stat"
+        if counter(table, "file_mapped") > _WORTH_DROPPING:
+            self._page_out_data()
+        unmapped = sum(counter(table, name) for name in ("active_file", "inactive_file"))
+        unmapped -= counter(table, "file_mapped")
+        if unmapped > _WORTH_DROPPING:
+            with contextlib.suppress(BlockingIOError):  # it has freed less
+                (_CLONE / "memory.reclaim").write_text(str(unmapped))
+
+    def _page_out_data(self) -> None:
+        image = os.stat(sys.executable).st_dev
+        for pid in self.members():
+            with contextlib.suppress(OSError), system.closing(os.pidfd_open(pid)) as process:  # it has gone
+                for start, end in mappings.ranges(pid, but_on=image):
+                    for at in range(start, end, _MOST_AT_ONCE):
+                        with contextlib.suppress(OSError):  # it is locked, or no longer mapped
+                            linux.page_out(process, at, min(at + _MOST_AT_ONCE, end))
 
     def cpu_seconds(self) -> float:
         return counter(_WORKLOAD / "cpu.stat", "usage_usec") / 1e6
@@ -58,6 +93,7 @@ class Linux(Platform):
     longer matches the template's memory: it comes second, and is mounted on top.
     """
 
+    group: LinuxGroup
     can_map_merged = True
 
     def __init__(self, disks: list[str]) -> None:
@@ -71,6 +107,12 @@ class Linux(Platform):
             Path("/proc/sys", name).write_text(str(value))
         linux.bring_up_loopback()
         self._disks = sorted(disks, key=_is_unformatted)
+        self._dataset_disks = [
+            f"/dev/{disk.name}"
+            for disk in sorted(Path("/sys/block").glob("vd*"))
+            if int((disk / "ro").read_text())
+            and int((disk / "size").read_text()) * datasets.SECTOR >= datasets.SLOT_BYTES
+        ]
         self._urandom = os.open("/dev/urandom", os.O_WRONLY)
         self.group = LinuxGroup()
         self.share = Share(MOUNTS / "share", remember_for=2)
@@ -95,6 +137,17 @@ class Linux(Platform):
         self.tree = Tree(str(folder / "files"), max_nodes=MAX_TRACKED)
         self._disk = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         return folder
+
+    def mount_dataset(self, slot: int, folder: Path) -> None:
+        if len(self._dataset_disks) > 1:
+            device = self._dataset_disks[slot]
+        else:
+            size = datasets.SLOT_BYTES
+            device = linux.add_partition(self._dataset_disks[0], slot + 1, slot * size, size)
+        linux.mount(device, str(folder), "erofs", MS_RDONLY | INERT)
+
+    def drop_cache(self) -> None:
+        self.group.drop_cache()
 
     def merge(self, own: str) -> str:
         disk = Path(own).parent
@@ -134,6 +187,7 @@ class Linux(Platform):
         return mappings.mapped_paths(self.group.members())
 
     def settle(self) -> None:
+        self.group.leave_template()
         os.sync()
 
     def set_clock(self, now_ns: int) -> None:

@@ -14,7 +14,7 @@ from warmcell_guest.agent import lineage, linux
 from warmcell_guest.agent.cgroup import Group
 from warmcell_guest.agent.system import HOME, SITE_PACKAGES, USER, USER_BASE
 from warmcell_guest.common import interrupt_wakeup, options, output_socket
-from warmcell_guest.shared.calls import InUse
+from warmcell_guest.shared.calls import Hazards, InUse
 from warmcell_guest.shared.extensions import WANTS_DATA
 from warmcell_guest.shared.wire import CHUNK, Lane, Parts
 
@@ -79,6 +79,10 @@ class Workload:
         """Have the kernel process notice new packages, and say if it uses any of these, by their modules."""
         in_use: InUse = json.loads(self._ask({"hook": "look_at_packages", "packages": replaced}))
         return in_use
+
+    def find_hazards(self) -> Hazards:
+        hazards: Hazards = json.loads(self._ask({"hook": "find_hazards"}))
+        return hazards
 
     def _ask(self, request: dict[str, object]) -> bytes:
         """The answer is "ok" and a result, or else what went wrong."""

@@ -20,11 +20,11 @@ import json
 import os
 import re
 import stat
-import struct
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 from warmcell_guest.gvisor.space import Span
+from warmcell_guest.shared.gvisor_abi import ARCHIVE_HEADER, CHUNK_MAP
 from warmcell_guest.shared.wire import KIB, MIB
 
 FORMAT = b"warmcell files 2\n"
@@ -33,8 +33,6 @@ CHUNK = MIB
 ROOT, NOTHING = 1, 0  # ids
 
 _FORMAT_1 = b"warmcell files 1\n"
-_HEADER = struct.Struct(f"!{len(FORMAT)}sQQ32s")
-_MAP = CHUNK // BLOCK // 8
 _ZEROS = bytes(CHUNK)
 _ZERO_BLOCK = bytes(BLOCK)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -88,7 +86,7 @@ class Index:
 
 
 def encode_header(last: Pointer) -> bytes:
-    return _HEADER.pack(FORMAT, last.offset, last.length, bytes.fromhex(last.sha256))
+    return ARCHIVE_HEADER.pack(FORMAT, last.offset, last.length, bytes.fromhex(last.sha256))
 
 
 def encode_segment(previous: Pointer | None, records: Iterable[str], names: list[Name]) -> bytes:
@@ -99,7 +97,8 @@ def encode_segment(previous: Pointer | None, records: Iterable[str], names: list
 
 
 def read_index(disk: int) -> Index:
-    version, offset, length, digest = _HEADER.unpack(os.pread(disk, _HEADER.size, 0).ljust(_HEADER.size))
+    header = os.pread(disk, ARCHIVE_HEADER.size, 0).ljust(ARCHIVE_HEADER.size)
+    version, offset, length, digest = ARCHIVE_HEADER.unpack(header)
     pointer = Pointer(offset, length, digest.hex())
     if version == _FORMAT_1:
         return _read_version_1(disk, pointer)
@@ -125,13 +124,13 @@ def encode_chunk(data: bytes) -> bytes:
         return b""
     kept = "".join("10"[data.startswith(_ZERO_BLOCK, at)] for at in range(0, len(data), BLOCK))
     runs = (data[run.start() * BLOCK : run.end() * BLOCK] for run in re.finditer("1+", kept))
-    return b"".join([int(kept.ljust(8 * _MAP, "0"), 2).to_bytes(_MAP), *runs])
+    return b"".join([int(kept.ljust(8 * CHUNK_MAP, "0"), 2).to_bytes(CHUNK_MAP), *runs])
 
 
 def decode_chunk(chunk: bytes) -> Iterator[tuple[int, bytes]]:
     """Each run of data, with its offset in the chunk's MiB."""
-    start = _MAP
-    for run in re.finditer("1+", f"{int.from_bytes(chunk[:_MAP]):0{8 * _MAP}b}"):
+    start = CHUNK_MAP
+    for run in re.finditer("1+", f"{int.from_bytes(chunk[:CHUNK_MAP]):0{8 * CHUNK_MAP}b}"):
         end = start + len(run[0]) * BLOCK
         yield run.start() * BLOCK, chunk[start:end]
         start = end

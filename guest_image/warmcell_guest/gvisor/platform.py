@@ -30,6 +30,7 @@ from warmcell_guest.gvisor.archive import Archive
 from warmcell_guest.gvisor.overlay import Overlay
 from warmcell_guest.gvisor.overlay_fuse import OverlayServer
 from warmcell_guest.shared.gvisor_abi import (
+    DATASET_SLOTS,
     DISKS,
     FROM_HOST,
     HOST_DISK_FULL,
@@ -123,6 +124,9 @@ class Gvisor(Platform):
                 self._archive = Archive.unpack(DISKS[1], str(_FILES))
             self.tree = self._archive.tree
         return Path(VOLUME)
+
+    def mount_dataset(self, slot: int, folder: Path) -> None:
+        linux.mount(f"{DATASET_SLOTS}/{slot}", str(folder), flags=linux.MS_BIND)
 
     def merge(self, own: str) -> str:
         return str(_MERGED)

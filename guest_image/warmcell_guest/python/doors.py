@@ -12,15 +12,25 @@ from warmcell_guest.shared.paths import LAST_REFUSAL
 variables: dict[str, str] = {}  # none, in a kernel that has never had a door
 
 _told = ""
+_is_watching = False
 
 
 def set_variables(env: dict[str, str]) -> None:
-    if not variables:  # other kernels' cells pay nothing
+    global _is_watching
+    if not _is_watching:  # other kernels' cells pay nothing
+        _is_watching = True
         events = InteractiveShell.instance().events
         events.register("pre_run_cell", lambda _: take_refusal())
         events.register("post_run_cell", _tell_refusal)
     variables.update(env)
     os.environ.update(env)
+
+
+def forget() -> None:
+    """For a kernel that begins from a saved state, whose doors were another's."""
+    for name in variables:
+        os.environ.pop(name, None)
+    variables.clear()
 
 
 def take_refusal() -> str | None:

@@ -66,6 +66,17 @@ def read_again(names: Collection[str]) -> None:
         tempfile.tempdir = None
 
 
+def restore(earlier: dict[str, str | None]) -> None:
+    """Give variables their earlier values, where None is none, and empty `earlier`."""
+    for name, value in earlier.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    read_again(earlier)
+    earlier.clear()
+
+
 def _set_for_cell(env: Mapping[str, str]) -> None:
     if env:
         with _lock:
@@ -77,10 +88,4 @@ def _set_for_cell(env: Mapping[str, str]) -> None:
 def _put_back() -> None:
     if _hidden:
         with _lock:
-            for name, value in _hidden.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
-            read_again(_hidden)
-            _hidden.clear()
+            restore(_hidden)

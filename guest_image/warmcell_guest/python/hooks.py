@@ -10,6 +10,7 @@ import threading
 from types import CodeType
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from jupyter_client.session import Session
 
 from warmcell_guest.python import doors, environment, explain, identity, packages, project_scripts
@@ -32,6 +33,8 @@ def serve(line: socket.socket, session: Session) -> None:
         for request in map(json.loads, line.makefile("rb")):
             try:
                 result = packages.look(request["packages"]) if "packages" in request else b""
+                if request["hook"] == "find_hazards":
+                    result = _find_hazards()
                 if request.get("identity"):
                     identity.renew(session, **request["identity"])
                 if request.get("project"):
@@ -48,6 +51,12 @@ def serve(line: socket.socket, session: Session) -> None:
 
     line.set_inheritable(False)
     threading.Thread(target=run, name="Hooks", daemon=True).start()
+
+
+def _find_hazards() -> bytes:
+    from warmcell_guest.python import inspection  # few kernels are saved
+
+    return json.dumps(inspection.hazards(InteractiveShell.instance().user_ns)).encode()
 
 
 def _enter_project(*, root: str, notebook_folder: str, can_map: bool) -> None:

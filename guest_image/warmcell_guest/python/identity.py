@@ -13,11 +13,13 @@ from types import ModuleType
 
 from jupyter_client.session import Session
 
-from warmcell_guest.python import startup
+from warmcell_guest.python import doors, startup
 from warmcell_guest.shared.paths import WORKSPACE
 
 
-def renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_random_state: bool) -> None:
+def renew(
+    jupyter: Session, *, session: str, env: dict[str, str] | None, keep_random_state: bool, keep_folder: bool
+) -> None:
     """Called after the guest's own generator has been reseeded."""
     if not keep_random_state:
         random.seed(int.from_bytes(os.urandom(32)))
@@ -28,7 +30,9 @@ def renew(jupyter: Session, *, session: str, env: dict[str, str] | None, keep_ra
     multiprocessing.current_process().authkey = os.urandom(32)
     jupyter.session = session
     if env is not None:
-        os.chdir(WORKSPACE)
+        if not keep_folder:
+            os.chdir(WORKSPACE)
+        doors.forget()
         startup.apply(env)
 
 

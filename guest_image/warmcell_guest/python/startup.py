@@ -36,6 +36,7 @@ _READ_BY_LIBRARIES = {
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 
 _readers: dict[str, str] = {}  # the package that looked for each variable as it was imported
+_replaced: dict[str, str | None] = {}  # what each variable of the last `apply` was before it
 _Environ: Any = type(os.environ)
 
 
@@ -61,8 +62,10 @@ def stop_watching() -> None:
 
 
 def apply(env: Mapping[str, str]) -> None:
-    """Set the variables. Relative paths in them are from the current folder."""
+    """Set the variables, in the place of a saved state's. Relative paths are from the current folder."""
+    environment.restore(_replaced)
     changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
+    _replaced.update({name: os.environ.get(name) for name in changed})
     os.environ.update(changed)
     environment.read_again(changed)
     problems = []

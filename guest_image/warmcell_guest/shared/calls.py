@@ -103,6 +103,13 @@ class InUse(TypedDict):
     imported: list[str]  # since then
 
 
+class Hazards(TypedDict):
+    """Each is a list of variables' names."""
+
+    generators: list[str]
+    secrets: list[str]
+
+
 class PipAnswer(TypedDict):
     ok: bool
     text: str  # for the user
@@ -122,6 +129,7 @@ class Identify(Call[None], name="identify"):
     used_disk: bool = False
     share_with: str | None = None
     keep_random_state: bool = False
+    is_from_state: bool = False  # a saved one, whose `env` and doors give way to this kernel's
     hook: str = "on_clone"
 
 
@@ -139,6 +147,20 @@ class Wake(Call[None], name="wake"):
 
 class Flush(Call[None], name="flush"):
     """Bring the disk up to date."""
+
+
+class DropCache(Call[None], name="drop_cache", needs=Capability.SHARED_DATA):
+    """After a Flush: free the cache of the user's files, if it is large, so that no snapshot holds it."""
+
+
+class FindHazards(Call[Hazards], name="find_hazards", needs=Capability.SHARED_DATA):
+    """Look for what the user may not want every copy of this kernel to have."""
+
+
+class MountDatasets(Call[None], name="mount_datasets", needs=Capability.SHARED_DATA):
+    """Show each under DATASETS, unless it is there. The names are in the order of their slots."""
+
+    names: list[str]
 
 
 class Settle(Call[None], name="settle"):

@@ -1,6 +1,7 @@
 """The places in a guest that more than one side knows."""
 
 WORKSPACE = "/workspace"
+DATASETS = "/data"
 KERNEL_ENVIRONMENT = "/run/kernel/environ.json"  # the kernel process's variables, as it last saved them
 LAST_REFUSAL = "/run/refusal"  # how many connections the host has refused, a space, and why it last did
 PACKAGES = ".warmcell-packages"  # among the kernel's own files. The user has it as ~/.local

@@ -54,6 +54,7 @@ class Capability(enum.StrEnum):
     PATHS = "full-file-api"  # stat, mkdir, move, ranges and absolute paths
     CELLS = "per-cell-env"  # `env` for one cell, and an interrupt that spares earlier cells' processes
     DOORS = "doors"  # services, the proxy, and connections to the guest's ports
+    SHARED_DATA = "saved-states-or-datasets"
 
 
 class Lane(enum.IntEnum):

@@ -7,7 +7,7 @@ import msgspec
 
 from warmcell._util import text
 from warmcell.errors import MachineError
-from warmcell.machine.base import DISKS, INITRD, LINUX, MEMORY, ROOTFS, TIMEOUT, Size
+from warmcell.machine.base import DATASETS, DISKS, INITRD, LINUX, MEMORY, ROOTFS, TIMEOUT, Size
 
 RUN = "/vm/run"  # the jail's one writable folder
 API_SOCKET, VSOCK_SOCKET, DEVICE_STATE = "api", "vsock", "devices"
@@ -48,8 +48,10 @@ class Api:
             initrd_path=INITRD,
             boot_args=" ".join([*size.kernel_arguments, *_ARGUMENTS]),
         )
-        for name, path in zip(("root", "first", "second"), (ROOTFS, *DISKS), strict=True):
-            access = {"is_root_device": False, "is_read_only": path == ROOTFS, "cache_type": "Writeback"}
+        drives = dict(zip(("root", "first", "second"), (ROOTFS, *DISKS), strict=True))
+        drives |= {f"dataset{slot}": path for slot, path in enumerate(DATASETS)}
+        for name, path in drives.items():
+            access = {"is_root_device": False, "is_read_only": path not in DISKS, "cache_type": "Writeback"}
             self._ask("PUT", f"/drives/{name}", drive_id=name, path_on_host=path, **access)
         self._ask("PUT", "/vsock", guest_cid=3, uds_path=f"{RUN}/{VSOCK_SOCKET}")
         self._ask("PUT", "/actions", action_type="InstanceStart")

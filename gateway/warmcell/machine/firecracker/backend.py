@@ -1,7 +1,8 @@
-"""The Firecracker backend: three disks, a vsock device that ends in a Unix socket, and nothing else."""
+"""The Firecracker backend: its disks, a vsock device that ends in a Unix socket, and nothing else."""
 
 import asyncio
 import contextlib
+import dataclasses
 import os
 import socket
 import stat
@@ -13,12 +14,12 @@ from warmcell._util import aio, sparse
 from warmcell.errors import MachineError
 from warmcell.machine import kvm, vsock
 from warmcell.machine.base import (
+    DATASETS,
     DISKS,
     INITRD,
     LINUX,
     MAX_DEVICE_STATE,
     MEMORY,
-    ROOTFS,
     TIMEOUT,
     Backend,
     Hardware,
@@ -32,6 +33,7 @@ from warmcell.machine.memory import MappedMemory
 from warmcell.machine.spec import Mode
 from warmcell.settings import Settings
 from warmcell.storage.artifacts import Artifact, ArtifactStore, Metadata, Progress
+from warmcell_guest.shared import datasets
 from warmcell_guest.shared.wire import VSOCK_PORT
 
 
@@ -140,7 +142,8 @@ class FirecrackerMachine(Machine):
 
 class Firecracker(Backend):
     name = "firecracker"
-    machine_versions = ("3", "4")  # 4 hides VMX and SVM. A snapshot has its own CPUID, so both restore alike
+    # 4 hides VMX and SVM, and 5 has slots for datasets. A snapshot says both itself, so all restore alike.
+    machine_versions = ("3", "4", "5")
     writable_paths = (*DISKS, RUN)
 
     def __init__(self, tools: Path, program: Artifact) -> None:
@@ -166,6 +169,10 @@ class Firecracker(Backend):
         return {**super().compatibility, "program": self.program.parent.name}
 
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
+        empty = hardware.memory.with_name("empty-slot")
+        sparse.create(empty, datasets.SLOT_BYTES)
+        empty.chmod(0o444)
+        hardware = dataclasses.replace(hardware, datasets=[empty] * datasets.SLOTS)
         async with self._launched(hardware, {LINUX: self.tools / "vmlinux", INITRD: initrd}) as machine:
             await machine.tell(lambda api: api.boot(hardware.size))
             return machine
@@ -178,15 +185,18 @@ class Firecracker(Backend):
     @contextlib.asynccontextmanager
     async def _launched(self, hardware: Hardware, boot: dict[str, Path]) -> AsyncIterator[FirecrackerMachine]:
         """A machine with no guest yet, which is killed if the block fails."""
-        read_only = {release.PROGRAM: self.program, ROOTFS: hardware.rootfs, **boot}
+        unused_slots = dict.fromkeys(DATASETS, hardware.rootfs)  # each has to open
+        read_only = {release.PROGRAM: self.program, **unused_slots, **hardware.read_only, **boot}
         writable = dict(zip(DISKS, hardware.disks, strict=True))
-        (writable if boot else read_only)[MEMORY] = hardware.memory
+        if boot:
+            writable[MEMORY] = read_only.pop(MEMORY)
         jail = await Jail.start(
             [release.PROGRAM, "--api-sock", f"{RUN}/{API_SOCKET}", "--level", "Warning"],
             Confinement(
                 self.tools / "usr",
                 read_only,
                 writable,
+                sealed=hardware.sealed,
                 devices=[kvm.DEVICE],
                 tmpfs={RUN: MAX_DEVICE_STATE},
                 limits=hardware.limits,

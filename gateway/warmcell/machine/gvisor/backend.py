@@ -13,6 +13,7 @@ from warmcell._util.sparse import Extent
 from warmcell.errors import HostError, MachineError
 from warmcell.link.link import Pipes
 from warmcell.machine.base import (
+    DATASET_FOLDER,
     MEMORY,
     ROOTFS,
     TIMEOUT,
@@ -23,7 +24,7 @@ from warmcell.machine.base import (
     Size,
     Usage,
 )
-from warmcell.machine.gvisor import gofer_stub, save_restore
+from warmcell.machine.gvisor import disk_pages, gofer_stub, save_restore
 from warmcell.machine.gvisor.launch import NAME, Launched, launch
 from warmcell.machine.gvisor.save_restore import Layout
 from warmcell.machine.spec import Mode
@@ -36,7 +37,8 @@ T = TypeVar("T")
 # Without Debian's revision. We use much of runsc that is no public interface, and it is a security boundary.
 TESTED_VERSIONS = ("0.0~20240729.0",)
 
-_DEVICES = b"warmcell gvisor 1\n"  # all that matters is in the pages
+# All that matters is in the pages. Those of version 1 refer to nothing on the disks.
+_DEVICES, _DEVICES_1 = b"warmcell gvisor 2\n", b"warmcell gvisor 1\n"
 _USUAL_SLACK_NS, _DOZING_SLACK_NS = 50_000, 25_000_000
 _LOOPBACK = {
     "Name": "lo",
@@ -53,7 +55,7 @@ class GvisorMachine(Machine):
 
     def __init__(self, launched: Launched, hardware: Hardware, owned: contextlib.ExitStack) -> None:
         super().__init__(launched.jail, hardware)
-        _, self._control, self._gofer, self._link = launched
+        _, self._control, self._gofer, self._dataset_gofer, self._link = launched
         self._owned = owned
         self._layout = Layout.of(hardware.size)
         self._booted = self._paused = False
@@ -73,10 +75,11 @@ class GvisorMachine(Machine):
 
     async def make_ready(self, state: MachineState) -> None:
         """gVisor cannot load a checkpoint without running it, so that is left to `proceed`."""
-        if state.devices != _DEVICES:
+        if state.devices not in (_DEVICES, _DEVICES_1):
             raise MachineError("this snapshot is not gVisor's, or is from a later warmcell")
         if state.pages:
             self._checkpoint = await aio.in_thread(save_restore.in_memory, state.pages, self._until_running)
+            await aio.in_thread(disk_pages.put_back, self._checkpoint, self._layout, self.hardware.disks)
         template = await self._attach_devices()
         self._checkpoint = self._checkpoint or template
 
@@ -152,7 +155,11 @@ class GvisorMachine(Machine):
 
     def _save(self) -> Generator[Extent, None, None]:
         try:
-            yield from save_restore.save(self._control, self._layout, for_template=self._booted)
+            with contextlib.closing(
+                save_restore.save(self._control, self._layout, for_template=self._booted)
+            ) as checkpoint:
+                disks = () if self._booted else self.hardware.disks
+                yield from disk_pages.leave_out(checkpoint, self._layout, disks)
         except OSError as error:
             raise MachineError(f"gVisor could not take a snapshot: {error}") from error
         if self._booted:
@@ -164,13 +171,17 @@ class GvisorMachine(Machine):
             self._saving.close()
 
     async def _attach_devices(self) -> int:
-        """Give the Sentry its loopback and the memory file, which is returned."""
+        """Give the Sentry its loopback, its datasets and the memory file, which is returned."""
 
         def attach() -> int:
             self._control.call("Network.CreateLinksAndRoutes", {"LoopbackLinks": [_LOOPBACK]})
             memory = os.open(self._inside(MEMORY), os.O_RDONLY)
             self._until_running.callback(os.close, memory)
             gofer_stub.offer(self._gofer, memory)
+            if self._dataset_gofer:
+                folder = os.open(self._inside(DATASET_FOLDER), os.O_RDONLY)
+                self._until_running.callback(os.close, folder)
+                gofer_stub.offer(self._dataset_gofer, folder)
             return memory
 
         return await self._ask(attach)
@@ -188,6 +199,9 @@ class GvisorMachine(Machine):
 
 class Gvisor(Backend):
     name, package = "gvisor", "runsc"
+    machine_versions = ("3", "4")  # 4 has a mount for datasets
+    dataset_format = "tree"
+    shares_memory = False
 
     @classmethod
     async def install(
@@ -221,7 +235,7 @@ class Gvisor(Backend):
     async def _launched(self, hardware: Hardware, initrd: Path | None) -> AsyncIterator[GvisorMachine]:
         """It is killed if the block fails."""
         with contextlib.ExitStack() as ours:
-            launched = await launch(self.tools, hardware, initrd, ours)
+            launched = await launch(self.tools, hardware, initrd, ours, has_slots=self.machine_version != "3")
             machine = GvisorMachine(launched, hardware, ours.pop_all())
         try:
             yield machine

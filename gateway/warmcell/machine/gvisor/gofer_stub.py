@@ -1,11 +1,13 @@
-"""Gives a Sentry one file to map, in the place of gVisor's file server, the gofer.
+"""Gives a Sentry a file to map, or a folder to read, in the place of gVisor's file server, the gofer.
 
 gVisor cannot checkpoint a mapping of a descriptor that it was simply handed, only of a file that it has
 mounted. It mounts a file with two requests of its LISAFS protocol, whether in a boot or a restore. So we
 say that no others are supported, answer those two ahead of time, and never read what it sends.
 """
 
+import os
 import socket
+import stat
 import struct
 
 # runsc passes on the first option, and so the second: this mount alone then uses descriptors directly,
@@ -19,5 +21,7 @@ _OPENED = struct.pack("<Q", 2)  # another handle
 
 
 def offer(connection: socket.socket, file: int) -> None:
-    for kind, payload in ((_MOUNT, _MOUNTED), (_OPEN, _OPENED)):
+    """A folder's own entries are never listed, so it is only mounted."""
+    is_folder = stat.S_ISDIR(os.fstat(file).st_mode)
+    for kind, payload in [(_MOUNT, _MOUNTED), *([] if is_folder else [(_OPEN, _OPENED)])]:
         socket.send_fds(connection, [_HEADER.pack(len(payload), kind) + payload], [file])

@@ -5,6 +5,7 @@
     2 * span   metadata   where the pages belong
     3 * span   heaps      in a template, what clones map and do not copy
     4 * span   the lengths of the state and the metadata
+    5 * span   the pages that were left out, since a disk has them; see `disk_pages`
 
 The pages come first since gVisor reads them from the start of whatever file it is given.
 """
@@ -44,6 +45,10 @@ class Layout(NamedTuple):
     @property
     def heaps(self) -> int:
         return 3 * self.span
+
+    @property
+    def left_out(self) -> int:
+        return 5 * self.span
 
 
 def save(control: Control, layout: Layout, *, for_template: bool) -> Generator[Extent, None, None]:

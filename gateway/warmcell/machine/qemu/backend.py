@@ -1,4 +1,4 @@
-"""The QEMU backend: a `microvm` machine with three disks, a way in for the Link, and nothing else."""
+"""The QEMU backend: a `microvm` machine with its disks, a way in for the Link, and nothing else."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from warmcell._util.units import MIB
 from warmcell.errors import MachineError
 from warmcell.machine import kvm
 from warmcell.machine.base import (
+    DATASETS,
     DISKS,
     INITRD,
     LINUX,
@@ -32,11 +33,12 @@ from warmcell.machine.jail import Confinement, Jail, socket_pair
 from warmcell.machine.memory import MappedMemory
 from warmcell.machine.qemu import ioapic
 from warmcell.machine.vsock import Vhost
+from warmcell_guest.shared import datasets
 
 # We report the monitor's failures ourselves; a VMM that we kill would be logged as one.
 logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)
 
-_SAVE_SET, _LOAD_SET = 1, 2
+_SAVE_SET, _LOAD_SET, _DATASETS_SET = 1, 2, 3
 _DISK_RETRY = 0.5  # seconds between tries of a write that the host's disk has refused
 
 # KVM does not tell a second interrupt controller that an interrupt is over. A restored guest can then
@@ -44,20 +46,17 @@ _DISK_RETRY = 0.5  # seconds between tries of a write that the host's disk has r
 # use, would wake an idle QEMU 36 times a second.
 _MICROVM = "microvm,ioapic2=off,pit=off,memory-backend=ram,suppress-vmdesc=on"
 # By machine version: the board, and its devices in the order that they are plugged in.
-_MACHINES = {
-    "3": (
-        _MICROVM,
-        [
-            *(f"virtio-blk-device,drive={drive}" for drive in ("root", "first", "second")),
-            *("virtio-serial-device,max_ports=2", "virtserialport,chardev=link"),
-        ],
-    ),
-}
+_DEVICES = [
+    *(f"virtio-blk-device,drive={drive}" for drive in ("root", "first", "second")),
+    *("virtio-serial-device,max_ports=2", "virtserialport,chardev=link"),
+]
+_MACHINES = {"3": (_MICROVM, _DEVICES), "4": (_MICROVM, [*_DEVICES, "virtio-blk-device,drive=datasets"])}
 _PROCESSORS = {
     "kvm": ("-accel", "kvm", "-cpu", "host,vmx=off,svm=off"),  # a guest gets no hypervisor of its own
     # Told that string instructions are fast, a guest clears and copies memory one emulated byte at a time.
     "tcg": ("-accel", "tcg,tb-size=128", "-cpu", "max,la57=off,erms=off,fsrm=off,fsrs=off,fsrc=off,fzrm=off"),
 }
+_DATASETS_DRIVE = "if=none,id=datasets,readonly=on"
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
@@ -224,6 +223,13 @@ class Qemu(Backend):
             save, load = _memory_file(ours, b"", os.O_WRONLY), _memory_file(theirs, devices, os.O_RDONLY)
             descriptors = [their_monitor, their_serial, save, load]
             command = [*self._command(hardware, *descriptors), *options]
+            if hardware.datasets:
+                descriptors.append(_memory_file(theirs, _joined(len(hardware.datasets)), os.O_RDONLY))
+                command += ["-add-fd", f"fd={descriptors[-1]},set={_DATASETS_SET}"]
+                command += ["-drive", f"{_DATASETS_DRIVE},format=vmdk,file=/dev/fdset/{_DATASETS_SET}"]
+            elif self.machine_version != "3":
+                empty = f"driver=null-co,read-zeroes=on,size={datasets.SLOTS * datasets.SLOT_BYTES}"
+                command += ["-drive", f"{_DATASETS_DRIVE},{empty}"]
             if vhost := Vhost(theirs) if self.transport == "vsock" else None:
                 command += [
                     "-device",
@@ -234,7 +240,8 @@ class Qemu(Backend):
                 command,
                 Confinement(
                     self.tools / "usr",
-                    read_only={MEMORY: hardware.memory, ROOTFS: hardware.rootfs, **files},
+                    read_only=hardware.read_only | files,
+                    sealed=hardware.sealed,
                     writable=dict(zip(DISKS, hardware.disks, strict=True)),
                     descriptors=descriptors,
                     devices=[kvm.DEVICE] if self.accelerator == "kvm" else [],
@@ -273,6 +280,13 @@ class Qemu(Backend):
             *("-add-fd", f"fd={save},set={_SAVE_SET}", "-add-fd", f"fd={load},set={_LOAD_SET}"),
             *("-global", "migration.send-configuration=off", "-global", "migration.x-events=on"),
         ]
+
+
+def _joined(count: int) -> bytes:
+    """A VMDK descriptor of one disk that has the first slots, since the board has room for few devices."""
+    extents = (f'RW {datasets.SLOT_BYTES // datasets.SECTOR} FLAT "{path}" 0' for path in DATASETS[:count])
+    lines = ["version=1", "CID=0", "parentCID=ffffffff", 'createType="monolithicFlat"', *extents, ""]
+    return "\n".join(lines).encode()
 
 
 def _memory_file(owner: contextlib.ExitStack, content: bytes, access: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds the files that processes could write through `mmap`, of which inotify says nothing."""
+"""Finds the files that processes have mapped. Of a write through `mmap`, inotify says nothing."""
 
 import contextlib
 import ctypes
@@ -14,6 +14,7 @@ _QUERY = struct.Struct("QQQ8xQ40xI4xQ8x")
 _PROCMAP_QUERY = 0xC0006611 | _QUERY.size << 16
 _NEXT_SHARED_WRITABLE_FILE = 0x02 | 0x08 | 0x10 | 0x20
 _SHARED_MAPPING = re.compile(rb"^\S+ ...s \S+ (\w+):(\w+) (\d+)", re.MULTILINE)
+_FILE_MAPPING = re.compile(rb"^(\w+)-(\w+) \S+ \S+ (\w+):(\w+) [1-9]", re.MULTILINE)
 _FLAGS = re.compile(rb"flags:\s*(\d+)")
 
 
@@ -46,6 +47,14 @@ def held_inodes(pids: Iterable[int], device: int) -> set[int]:
                         if found.st_dev == device:
                             inodes.add(found.st_ino)
     return inodes
+
+
+def ranges(pid: int, *, but_on: int) -> Iterator[tuple[int, int]]:
+    """Where each mapping of a file starts and ends, but for the files of one device."""
+    for found in _FILE_MAPPING.findall(Path(f"/proc/{pid}/maps").read_bytes()):
+        start, end, major, minor = (int(number, 16) for number in found)
+        if os.makedev(major, minor) != but_on:
+            yield start, end
 
 
 def _query(table: int) -> Iterator[str]:

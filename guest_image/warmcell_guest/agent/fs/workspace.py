@@ -40,13 +40,15 @@ class Workspace:
         self._mount_disk(used=False)
         mount_points.link(_ALIAS, WORKSPACE)
         self.merged = platform.merge(self.own)
+        self._has_second_disk = False
         self._views = {f"{WORKSPACE}/": ""}  # where `own` can be seen, and which part of it
 
     def attach(self, *, used_disk: bool, client: str | None) -> None:
         if used_disk:
             self._mount_disk(used=True)
+            self._has_second_disk = True
         if client:
-            self.merged = self._platform.merge(self.own) if used_disk else self.merged
+            self.merged = self._platform.merge(self.own) if self._has_second_disk else self.merged
             self.share.client = client.encode()
             linux.mount(self.merged, WORKSPACE, flags=MS_BIND)
 
