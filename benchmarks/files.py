@@ -7,7 +7,7 @@ import servers
 from report import Row, Side
 from servers import Server
 
-FILES = 100_000
+FILES = 10_000
 
 _ROUNDS = 20
 _RESUMES = 3

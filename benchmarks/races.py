@@ -7,6 +7,7 @@ import os
 import subprocess
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 from unittest import mock
 
 from jupyter_client.manager import KernelManager
@@ -27,9 +28,10 @@ CALLS = 40
 
 # For emulated QEMU and for gVisor. With KVM there are none, until it has been measured on hardware.
 _TARGETS: dict[str, dict[str, float]] = {
-    "Create to first result": {"tcg": 0.33, "systrap": 0.25},
-    "Create to first result, from the pool": {"tcg": 0.10, "systrap": 0.03},
-    "Create to first chart, from the pool": {"tcg": 1.0, "systrap": 0.15},
+    "No flags: create to first result": {"tcg": 0.07, "systrap": 0.03},
+    "A second notebook in one Jupyter server": {"tcg": 0.12, "systrap": 0.12},
+    "Create to first result, with no pool": {"tcg": 0.33, "systrap": 0.25},
+    "No flags: create to first chart": {"tcg": 1.0, "systrap": 0.15},
     "Suspended to result": {"tcg": 0.33, "systrap": 0.25},
     f"{CALLS} calls, each in a fresh kernel": {"tcg": 0.33, "systrap": 0.25},
     "Warm 1 + 1": {"tcg": 5, "systrap": 1.3},
@@ -49,27 +51,26 @@ class Races:
     def through_gateways(self) -> Iterator[Row]:
         flags = [f"--{name}={value}" for name, value in self._options.items()]
         with servers.kernel_gateway() as peer:
-            with servers.warmcell(*flags) as ours:
+            with servers.warmcell(*flags, "--pool=0") as ours:
                 created, resumed, theirs = self._alternate(
                     lambda: _from_create(ours), lambda: _from_suspend(ours), lambda: _from_create(peer)
                 )
-                yield self._row("Create to first result", created, theirs)
+                yield self._row("Create to first result, with no pool", created, theirs)
                 yield self._row("Suspended to result", resumed, theirs)
                 yield self._row(f"{CALLS} calls, each in a fresh kernel", _calls(ours), _calls(peer))
                 yield from self._while_warm(ours, peer)
-            with servers.warmcell(*flags, "--pool=1") as ours:
+            with servers.warmcell(*flags) as ours:
                 for name, cell, awaited in (
                     ("result", cells.FIRST, "text/plain"),
                     ("chart", cells.CHART, "image/png"),
                 ):
                     both = (functools.partial(_from_create, server, cell, awaited) for server in (ours, peer))
-                    samples = self._alternate(*both, before=ours.wait_for_spare)
-                    yield self._row(f"Create to first {name}, from the pool", *samples)
+                    samples = self._alternate(*both, before=ours.wait_for_spares)
+                    yield self._row(f"No flags: create to first {name}", *samples)
 
     def locally(self) -> Iterator[Row]:
         """Through the same KernelManager, as a notebook starts them."""
-        environment = {f"WARMCELL_{name.upper()}": value for name, value in self._options.items()}
-        with mock.patch.dict(os.environ, environment):
+        with settings_in_environment(self._options):
             for name, cell, awaited in (
                 ("result", cells.FIRST, "text/plain"),
                 ("chart", cells.CHART, "image/png"),
@@ -78,9 +79,17 @@ class Races:
                     functools.partial(_from_start, spec, cell, awaited) for spec in ("warmcell", "python3")
                 )
                 yield self._row(f"Local start to first {name}", *self._alternate(*both), peer=STOCK)
-            with _local("warmcell") as ours, _local("python3") as theirs:
+            with local("warmcell") as ours, local("python3") as theirs:
                 works = (functools.partial(_work, kernel) for kernel in (ours, theirs))
                 yield self._row("Local pandas work", *self._alternate(*works), peer=STOCK)
+
+    def in_a_jupyter_server(self) -> Iterator[Row]:
+        """A first notebook is open. Each of the others is timed from its request until its first result."""
+        with settings_in_environment(self._options), servers.jupyter_server() as server:
+            server.create(name="warmcell")
+            both = (functools.partial(_from_create, server, name=spec) for spec in ("warmcell", "python3"))
+            samples = self._alternate(*both, before=server.wait_until_quiet)
+            yield self._row("A second notebook in one Jupyter server", *samples, peer=STOCK)
 
     def against_a_cold_boot(self, rounds: int) -> Iterator[Row]:
         samples: tuple[list[float], list[float]] = [], []
@@ -130,9 +139,11 @@ def _since(start: float, end: float | None = None) -> float:
     return 1000 * ((end or time.perf_counter()) - start)
 
 
-def _from_create(server: Server, cell: str = cells.FIRST, awaited: str = "text/plain") -> float:
+def _from_create(
+    server: Server, cell: str = cells.FIRST, awaited: str = "text/plain", **wanted: object
+) -> float:
     start = time.perf_counter()
-    with server.connect(kernel := server.create()) as socket:
+    with server.connect(kernel := server.create(**wanted)) as socket:
         answered = run(socket, cell, awaited)
     server.delete(kernel)
     return _since(start, answered)
@@ -158,25 +169,32 @@ def _calls(server: Server) -> list[float]:
     return times
 
 
-Runner = Callable[[str, str], float]
+def settings_in_environment(options: Mapping[str, str]) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, {f"WARMCELL_{name.upper()}": value for name, value in options.items()})
+
+
+class Answer(NamedTuple):
+    at: float
+    text: str
+
+
+Runner = Callable[[str, str], Answer]
 
 
 @contextlib.contextmanager
-def _local(kernelspec: str) -> Iterator[Runner]:
+def local(kernelspec: str, cwd: str | None = None) -> Iterator[Runner]:
     manager = KernelManager(kernel_name=kernelspec)
-    manager.start_kernel(stderr=subprocess.DEVNULL)
+    manager.start_kernel(cwd=cwd, stderr=subprocess.DEVNULL)
     client = manager.client()
     client.start_channels()
 
-    def run_cell(code: str, awaited: str) -> float:
-        arrivals = []
-        client.execute_interactive(
-            code,
-            output_hook=lambda out: arrivals.extend(
-                [time.perf_counter()] * (awaited in out["content"].get("data", {}))
-            ),
-            timeout=servers.TIMEOUT,
-        )
+    def run_cell(code: str, awaited: str) -> Answer:
+        def on_output(output: dict[str, Any]) -> None:
+            if awaited in (data := output["content"].get("data", {})):
+                arrivals.append(Answer(time.perf_counter(), data[awaited]))
+
+        arrivals: list[Answer] = []
+        client.execute_interactive(code, output_hook=on_output, timeout=servers.TIMEOUT)
         return arrivals[0]
 
     try:
@@ -190,13 +208,13 @@ def _local(kernelspec: str) -> Iterator[Runner]:
 
 def _from_start(kernelspec: str, cell: str, awaited: str) -> float:
     start = time.perf_counter()
-    with _local(kernelspec) as run_cell:
-        return _since(start, run_cell(cell, awaited))
+    with local(kernelspec) as run_cell:
+        return _since(start, run_cell(cell, awaited).at)
 
 
 def _work(run_cell: Runner) -> float:
     start = time.perf_counter()
-    return _since(start, run_cell(cells.PANDAS_WORK, "text/plain"))
+    return _since(start, run_cell(cells.PANDAS_WORK, "text/plain").at)
 
 
 async def _timed(start: contextlib.AbstractAsyncContextManager[Link]) -> float:

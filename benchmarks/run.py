@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import asleep
+import data
 import doors
 import files
 import loads
@@ -17,6 +18,7 @@ import neighbours
 import packages
 import report
 import soak
+import states
 import steps
 from races import Races
 from report import Row
@@ -31,26 +33,33 @@ BACKENDS = {
     "qemu-tcg": {"backend": "qemu", "accelerator": "tcg"},
     "gvisor": {"backend": "gvisor"},
 }
-DEFAULT_PARTS = ("gateway", "local", "boot", "steps", "loads", "neighbours", "packages", "doors")
-PARTS = (*DEFAULT_PARTS, "files", "asleep", "soak")
+DEFAULT_PARTS = (
+    *("gateway", "notebooks", "local", "boot", "steps", "states", "data", "files"),
+    *("loads", "neighbours", "packages", "doors"),
+)
+PARTS = (*DEFAULT_PARTS, "asleep", "soak")
 
 
 def measure(template: Template, backend: str, options: argparse.Namespace) -> Iterator[Row]:
     settings = BACKENDS[backend]
     races = Races(template, settings, options.rounds)
     flags = [f"--{name}={value}" for name, value in settings.items()]
+    is_qemu, no_pool = settings["backend"] == "qemu", [*flags, "--pool=0"]
     every = {
         "gateway": races.through_gateways(),
+        "notebooks": races.in_a_jupyter_server(),
         "local": races.locally(),
         "boot": races.against_a_cold_boot(rounds=2),
         "steps": steps.measure(template, options.rounds),
-        "loads": loads.measure(flags, with_targets=settings["backend"] == "qemu"),
-        "neighbours": neighbours.measure(flags),
+        "states": states.measure(no_pool, with_targets=is_qemu),
+        "data": data.measure(no_pool, settings),
+        "loads": loads.measure(no_pool, with_targets=is_qemu),
+        "neighbours": neighbours.measure(no_pool),
         "packages": packages.measure(settings, options.rounds),
-        "doors": doors.measure(flags),
-        "files": files.measure(flags),
-        "asleep": asleep.measure(flags),
-        "soak": soak.measure(flags, options.kills, options.seed, options.out / f"soak-{backend}.log"),
+        "doors": doors.measure(no_pool),
+        "files": files.measure(no_pool),
+        "asleep": asleep.measure(no_pool),
+        "soak": soak.measure(no_pool, options.kills, options.seed, options.out / f"soak-{backend}.log"),
     }
     return itertools.chain.from_iterable(every[part] for part in options.part)
 
@@ -59,7 +68,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument(
-        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="by default, all but the last three"
+        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="by default, all but the last two"
     )
     parser.add_argument("--rounds", type=int, choices=range(1, 1001), default=20, metavar="N")
     parser.add_argument("--kills", type=int, default=50, metavar="N", help="of the soak, on each backend")

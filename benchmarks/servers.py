@@ -17,6 +17,7 @@ import httpx
 import psutil
 from websockets.sync.client import ClientConnection, connect
 
+from warmcell.settings import Settings
 from warmcell_guest.shared.wire import MIB
 
 TOKEN = "benchmark"
@@ -40,6 +41,12 @@ class Server:
         url = self.http.base_url.join(f"{kernel}/channels").copy_with(scheme="ws")
         return connect(str(url), additional_headers=_HEADERS, max_size=None, compression=None, proxy=None)
 
+    def wait_until_quiet(self) -> None:
+        """Until the host has done nothing for longer than a spare waits to warm up."""
+        quiet = 0
+        while quiet < 5:
+            quiet = quiet + 1 if psutil.cpu_percent(0.5) < 10 else 0
+
     # The rest only warmcell has.
 
     def execute(self, kernel: str, code: str) -> str | None:
@@ -55,10 +62,8 @@ class Server:
             self.http.post(f"{kernel}/suspend").raise_for_status().json()["warmcell"]["suspended_bytes"]
         )
 
-    def wait_for_spare(self) -> None:
-        while not re.search(
-            r"^warmcell_pool_warm_spares [1-9]", self.http.get("/metrics").text, re.MULTILINE
-        ):
+    def wait_for_spares(self) -> None:
+        while f"warmcell_pool_warm_spares {Settings().pool}" not in self.http.get("/metrics").text:
             time.sleep(0.1)
 
     def jails(self) -> list[psutil.Process]:
@@ -94,7 +99,7 @@ def private_mib(root: psutil.Process) -> float:
             info = process.memory_info()
             total += info.rss - info.shared
             for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                if "memfd:" in os.readlink(link):
+                if "memfd:runsc" in os.readlink(link):
                     files[link.stat().st_ino] = link.stat().st_blocks * 512
     return float(total + sum(files.values())) / MIB
 
@@ -112,6 +117,19 @@ def kernel_gateway() -> Iterator[Server]:
     options = [f"--KernelGatewayApp.{option}" for option in ("port=18888", f"auth_token={TOKEN}")]
     with _serving(["kernel_gateway", *options], r"available at (http://[\d.:]+)") as server:
         yield server
+
+
+@contextlib.contextmanager
+def jupyter_server() -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = [
+            "--allow-root",
+            "--port=18889",
+            f"--IdentityProvider.token={TOKEN}",
+            f"--notebook-dir={folder}",
+        ]
+        with _serving(["jupyter_server", *options], r"running at:\n.*?(http://[\w.:]+)") as server:
+            yield server
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ def _own_jupyter_folders(tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "config.toml"
     config.touch()
     os.environ["WARMCELL_CONFIG"] = str(config)
+    os.environ["WARMCELL_POOL"] = "0"  # tests count VMs. Those of spares ask for them
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,13 +7,16 @@ from warmcell.errors import WarmcellError
 
 if TYPE_CHECKING:
     from warmcell.sdk import (
+        AsyncCatalog,
         AsyncFiles,
         AsyncProcess,
         AsyncSandbox,
+        Catalog,
         Chart,
         CheckpointModel,
         Column,
         CommandResult,
+        DatasetModel,
         Details,
         Entry,
         Error,
@@ -28,19 +31,23 @@ if TYPE_CHECKING:
         Series,
         Service,
         Span,
+        StateModel,
         Table,
         Usage,
         run,
     )
 
 __all__ = [
+    "AsyncCatalog",
     "AsyncFiles",
     "AsyncProcess",
     "AsyncSandbox",
+    "Catalog",
     "Chart",
     "CheckpointModel",
     "Column",
     "CommandResult",
+    "DatasetModel",
     "Details",
     "Entry",
     "Error",
@@ -55,6 +62,7 @@ __all__ = [
     "Series",
     "Service",
     "Span",
+    "StateModel",
     "Table",
     "Usage",
     "WarmcellError",

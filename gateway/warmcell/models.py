@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from warmcell import errors
+from warmcell.protocol.catalog import STATE_PREFIX, checked_name
 from warmcell.protocol.doors import Doors, Service
+from warmcell_guest.shared.datasets import SLOTS
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
 Timeout = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
@@ -73,8 +75,14 @@ class NewKernel(PolicyOptions):
     disk_mib: Amount | None = None
     allow: list[str] = []  # each HOST[:PORT] or *.DOMAIN[:PORT] that its proxy may reach
     services: dict[str, str | Service] = {}
+    datasets: Annotated[list[str], msgspec.Meta(max_length=SLOTS)] = []  # each is read-only at /data/NAME
+    start_from: str | None = None  # a saved state, which decides the image and the size
 
     def __post_init__(self) -> None:
+        if self.name and self.name.startswith(STATE_PREFIX) and not self.start_from:
+            self.start_from, self.name = self.name.removeprefix(STATE_PREFIX), None
+        for name in [*self.datasets, *([] if self.start_from is None else [self.start_from])]:
+            checked_name(name)
         _check_env(self.env)
         _check_names(self.alias, self.labels)
         Doors.of(self.allow, self.services)
@@ -333,6 +341,8 @@ class Details(msgspec.Struct):
     parent: str | None = None  # the id of the kernel that it is a fork of, which may have gone
     allow: list[str] = []
     services: dict[str, ServiceModel] = {}
+    datasets: list[str] = []
+    start_from: str | None = None  # the name that its saved state had
 
 
 class KernelModel(msgspec.Struct):

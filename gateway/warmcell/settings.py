@@ -14,7 +14,7 @@ import msgspec
 import platformdirs
 
 from warmcell.errors import InvalidInput
-from warmcell.protocol import destinations
+from warmcell.protocol import catalog, destinations
 from warmcell.protocol.doors import Doors, Service
 
 NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
@@ -136,6 +136,7 @@ def _setting(default: object, parse: Callable[[object], object], help: str, *, s
 
 
 _image_name = _matching(NAME, "a name of lower-case letters, digits, dots, dashes and underscores")
+_entry_name = _matching(catalog.NAME, f"a name of {catalog.NAME_RULE}")
 _url = _matching(re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?"), "like http://host:8888, with no token in it")
 _hosts = _list_of(_matching(re.compile(r"[\w.-]+"), "a list of host names, with no port"))
 _origins = _list_of(_matching(re.compile(r"[\w+-]+://[\w.:\[\]-]+/?"), "a list like https://app.example.com"))
@@ -185,7 +186,10 @@ class Settings:
     state_dir: Path | None = _setting(
         None, _path, "Where the gateway keeps its kernels; by default, in home."
     )
-    pool: int = _setting(0, _whole_number(0, 1000), "How many spare VMs the gateway keeps ready.")
+    pool: int = _setting(2, _whole_number(0, 1000), "How many spare VMs are kept ready; 0 = none.")
+    pool_idle: float = _setting(
+        600.0, seconds, "Let spares go when no kernel has started for this many seconds; 0 = never."
+    )
     ip: str = _setting("127.0.0.1", _address, "The address that the gateway listens on.")
     port: int = _setting(8888, _whole_number(0, 65535), "The port that the gateway listens on; 0 = any.")
     base_path: str = _setting("", _base_path, "The path that all routes are beneath, such as /warmcell.")
@@ -230,6 +234,10 @@ class Settings:
     services: tuple[tuple[str, Service], ...] = _setting(
         (), _services, "What a kernel finds on its own loopback, each NAME=URL.", secret=True
     )
+    datasets: tuple[str, ...] = _setting(
+        (), _list_of(_entry_name, str), "The datasets that a kernel finds in /data."
+    )
+    start_from: str | None = _setting(None, _entry_name, "The saved state that a kernel starts from.")
     egress_allow: tuple[str, ...] = _setting(
         (), _destinations, "The most that a gateway's kernels may have in `allow` and `services`."
     )
@@ -240,10 +248,16 @@ class Settings:
         (), _sizes, "More sizes that a gateway's kernels may ask for, each MEMORY_MIB[xCPUS[xDISK_MIB]]."
     )
     given: frozenset[str] = frozenset()  # no setting, but the names of those that are not defaults
+    catalog_dir: Path | None = None  # no setting: the daemon's kernels use a catalog that is not beside them
 
     @property
     def state_folder(self) -> Path:
         return self.state_dir or self.home / "state"
+
+    @property
+    def catalog_folder(self) -> Path:
+        """Where saved states and datasets are kept."""
+        return self.catalog_dir or self.state_folder / "catalog"
 
     @property
     def named_folder(self) -> Path:
@@ -282,7 +296,7 @@ class Settings:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 _OF_SERVERS = re.compile(
-    r"(owner_)?max_(?!lifetime).*|allowed_.*|tls_.*|ip|port|base_path|pool|sizes|state_dir"
+    r"(owner_)?max_(?!lifetime).*|allowed_.*|tls_.*|ip|port|base_path|pool.*|sizes|state_dir"
     r"|egress_allow|preview_origin"
 )
 # Those that a kernelspec may give. A token there would be on show in the list of processes.

@@ -61,7 +61,11 @@ def spawn(work: Coroutine[Any, Any, T], *, logged: bool = True) -> asyncio.Task[
 
 
 def repeat(
-    step: Callable[[], Awaitable[object]], what: str, *, max_delay: float = MAX_RETRY_DELAY
+    step: Callable[[], Awaitable[object]],
+    what: str,
+    level: int = logging.WARNING,
+    *,
+    max_delay: float = MAX_RETRY_DELAY,
 ) -> asyncio.Task[None]:
     """Start a task that takes `step` again and again until it is cancelled, whatever the step raises.
 
@@ -77,7 +81,7 @@ def repeat(
                 delay = RETRY_DELAY
             except Exception as error:
                 is_bug = not isinstance(error, WarmcellError | OSError)
-                log.warning("could not %s: %s", what, error, exc_info=is_bug)
+                log.log(level, "could not %s: %s", what, error, exc_info=is_bug)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, max_delay)
 

@@ -5,8 +5,9 @@ import errno
 import fcntl
 import itertools
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 PAGE = 4096
 MAX_EXTENT = 1 << 20
@@ -20,9 +21,14 @@ ZERO_PAGE = bytes(PAGE)
 def create(path: Path, size: int, extents: Iterable[Extent] = ()) -> None:
     with path.open("xb") as file:
         file.truncate(size)
-        for offset, data in extents:
-            file.seek(offset)
-            file.write(data)
+        write(file, extents)
+
+
+def write(file: BinaryIO, extents: Iterable[Extent]) -> None:
+    for offset, data in extents:
+        file.seek(offset)
+        file.write(data)
+    file.flush()
 
 
 def copy(source: Path, target: Path) -> None:
@@ -43,11 +49,11 @@ def is_in_memory(path: Path) -> bool:
     return False
 
 
-def stored_bytes(folder: Path, *, deep: bool = True) -> int:
-    """What the files beneath `folder` take on disk. They may come and go meanwhile."""
+def stored_bytes(folder: Path, *, deep: bool = True, but: Callable[[str], object] = lambda _: False) -> int:
+    """What the files beneath `folder` take on disk, `but` for some names. They may come and go meanwhile."""
     total = 0
     for parent, _, names in itertools.islice(os.walk(folder), None if deep else 1):
-        for name in names:
+        for name in itertools.filterfalse(but, names):
             with contextlib.suppress(FileNotFoundError):
                 total += os.lstat(os.path.join(parent, name)).st_blocks * 512
     return total

@@ -11,7 +11,7 @@ import os
 import re
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -21,11 +21,20 @@ from warmcell.protocol.activity import Request
 
 DISK, SECOND_DISK = "disk", "spare"  # /workspace is always on DISK
 SNAPSHOT_NAME = re.compile(r"snapshot-[0-9a-f]{16}(\.withdrawn)?")
+BASE_NAME = re.compile(r"base-[0-9a-f]{32}")
 
 Renewal = Literal["none", "all", "all but random state"]
 Stamp = list[int]  # when each disk was last written
 
 _COARSEST_CLOCK_NS = 2 * 10**9  # of any file system
+
+
+class BaseInfo(msgspec.Struct, frozen=True):
+    """What a manifest says of a base snapshot; see `bases`. The fields' names are a stored format."""
+
+    id: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{32}$")]
+    sealed_key: bytes  # with the kernel's data key
+    size: int
 
 
 class SnapshotInfo(msgspec.Struct, frozen=True):
@@ -42,6 +51,8 @@ class SnapshotInfo(msgspec.Struct, frozen=True):
     disk_sizes: dict[str, int] = {}
     staged_in: str = ""  # after a rollback, the subfolder that its files are in until `install`
     has_data_key: bool = False  # or else its key comes from the host key
+    base: BaseInfo | None = None  # which its pages are changes to, in the place of the template
+    page_bytes: int = 0  # before compression
 
     def path(self, folder: Path) -> Path:
         return snapshot_path(folder, self.salt)
@@ -49,6 +60,15 @@ class SnapshotInfo(msgspec.Struct, frozen=True):
 
 def snapshot_path(folder: Path, salt: bytes) -> Path:
     return folder / f"snapshot-{salt[:8].hex()}"
+
+
+def base_path(folder: Path, id: str) -> Path:
+    return folder / f"base-{id}"
+
+
+def own_bytes(folder: Path) -> int:
+    """What a folder's files take on disk, without the bases that it shares."""
+    return sparse.stored_bytes(folder, deep=False, but=BASE_NAME.fullmatch)
 
 
 def has_snapshot(snapshot: SnapshotInfo, folder: Path) -> bool:
@@ -120,6 +140,9 @@ def install(snapshot: SnapshotInfo, folder: Path) -> None:
         for name in (DISK, SECOND_DISK):
             with contextlib.suppress(FileNotFoundError):
                 os.replace(staged / name, folder / name)
+        if snapshot.base and (base := base_path(staged, snapshot.base.id)).exists():
+            os.replace(base, folder / base.name)
+            base.unlink(missing_ok=True)  # if both were links to one file, that did nothing
         sync(folder)
         os.replace(snapshot.path(staged), snapshot.path(folder))
         staged.rmdir()

@@ -58,6 +58,7 @@ class SnapshotFile:
     kernel_id: str
     template_id: str
     salt: bytes
+    subject: str = ""  # what errors call it, if it is not a kernel's own
 
     def write(self, state: MachineState, unsent: Unsent | None = None) -> int:
         """Returns the size of the file. If it fails, there is no file."""
@@ -131,7 +132,7 @@ class SnapshotFile:
 
     def _refusal(self, cause: str) -> IntegrityError:
         return IntegrityError(
-            f"the snapshot of kernel {self.kernel_id} is refused: {cause}. "
+            f"{self.subject or f'the snapshot of kernel {self.kernel_id}'} is refused: {cause}. "
             "Put the original back, or restart the kernel, which keeps its files"
         )
 

@@ -2,7 +2,19 @@
 
 import click
 
-from warmcell.cli import changes, daemon, diagnostics, image, kernels, kernelspec, mcp, run, serve, token
+from warmcell.cli import (
+    catalog,
+    changes,
+    daemon,
+    diagnostics,
+    image,
+    kernels,
+    kernelspec,
+    mcp,
+    run,
+    serve,
+    token,
+)
 from warmcell.cli.common import Group
 
 
@@ -17,6 +29,8 @@ for command in (
     serve.serve,
     daemon.daemon,
     image.image,
+    catalog.state,
+    catalog.dataset,
     kernelspec.kernelspec,
     changes.changes,
     mcp.mcp,

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from warmcell.service import KernelHandle, KernelService
 
 
-def _where(command: Command) -> Command:
+def where(command: Command) -> Command:
     local = click.option("--local", is_flag=True, help="The named kernels that `home` keeps with no gateway.")
     return local(setting_flags("url", "token", "home")(command))
 
@@ -38,7 +38,7 @@ def _service(flags: dict[str, object]) -> "KernelService":
     return HttpService(settings.url or settings.served_at(settings.port), settings.token)
 
 
-async def _find(id: str, flags: dict[str, object]) -> "KernelHandle":
+async def find(id: str, flags: dict[str, object]) -> "KernelHandle":
     """The kernel that has that name, or whose id starts with that."""
     service = _service(flags)
     kernels = await service.kernels()
@@ -56,7 +56,7 @@ async def _find(id: str, flags: dict[str, object]) -> "KernelHandle":
 @click.command("list")
 @click.option("--label", multiple=True, metavar="KEY[=VALUE]", help="Only kernels that have this label.")
 @json_flag
-@_where
+@where
 def list_kernels(label: tuple[str, ...], as_json: bool, **flags: object) -> None:
     """List a gateway's kernels, without waking any."""
     kernels = run_async(_service(flags).kernels(KernelQuery(label=list(label))))
@@ -79,12 +79,12 @@ def _row(kernel: KernelModel) -> tuple[str, ...]:
 @click.argument("id")
 @click.argument("packages", metavar="PKG...", nargs=-1, required=True)
 @json_flag
-@_where
+@where
 def install(id: str, packages: tuple[str, ...], as_json: bool, **flags: object) -> None:
     """Add Python packages to a gateway's running kernel. ID is its name, or the start of its id."""
 
     async def act() -> Installation:
-        async with await _find(id, flags) as handle:
+        async with await find(id, flags) as handle:
             return await handle.install(Packages(list(packages)))
 
     (print_json if as_json else click.echo)(run_async(act()))
@@ -94,13 +94,13 @@ def install(id: str, packages: tuple[str, ...], as_json: bool, **flags: object) 
 @click.argument("id")
 @click.argument("port", type=click.IntRange(1, 65535))
 @click.option("--local-port", type=click.IntRange(0, 65535), default=0, help="By default, any that is free.")
-@_where
+@where
 def forward(id: str, port: int, local_port: int, **flags: object) -> None:
     """Bring a kernel's PORT to 127.0.0.1 here, until Ctrl-C. ID is its name, or the start of its id."""
     from warmcell.service.forwarding import Forwarder
 
     async def act() -> None:
-        async with await _find(id, flags) as handle:
+        async with await find(id, flags) as handle:
             forwarder = await Forwarder(lambda: asyncio.sleep(0, handle), port).listen(local_port)
             async with contextlib.aclosing(forwarder):
                 click.echo(f"127.0.0.1:{forwarder.local_port} leads to port {port} of {handle.id}")
@@ -114,10 +114,10 @@ def _command(name: str, help: str) -> click.Command:
     @click.command(name, help=f"{help} ID is its name, or the start of its id.")
     @click.argument("id")
     @json_flag
-    @_where
+    @where
     def command(id: str, as_json: bool, **flags: object) -> None:
         async def act() -> tuple[str, KernelModel | None]:
-            async with await _find(id, flags) as handle:
+            async with await find(id, flags) as handle:
                 await {"suspend": handle.suspend, "resume": handle.resume, "stop": handle.remove}[name]()
                 return handle.id, None if name == "stop" else await handle.describe()
 

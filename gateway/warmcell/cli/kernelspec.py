@@ -15,7 +15,7 @@ def kernelspec() -> None:
 
 
 @kernelspec.command()
-@click.option("--name", help="The kernelspec's name.  [default: warmcell, or warmcell-IMAGE]")
+@click.option("--name", help="The kernelspec's name.  [default: warmcell, warmcell-IMAGE or state-STATE]")
 @click.option(
     "--packages",
     type=click.Path(path_type=Path, exists=True),
@@ -46,7 +46,7 @@ def install(name: str | None, packages: Path | None, **flags: object) -> None:
         raise InvalidInput(
             "--packages builds an image on this host; run it on the gateway's, and give --image"
         )
-    name = name or kernelspec.name_for(given.get("image", "default"))
+    name = name or kernelspec.default_name(given)
     click.echo(f"Installed the kernelspec {name.lower()} in {kernelspec.install(name, given)}")
 
 

@@ -35,7 +35,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 )
 @click.option("--timeout", type=seconds, metavar="S", help="Interrupt a cell after this many seconds.")
 @click.option("--json", "as_json", is_flag=True, help="Print the execution as JSON, and nothing else.")
-@setting_flags("url", "token", "allow", "services", *VM_SETTINGS)
+@setting_flags("url", "token", "allow", "services", "datasets", "start_from", *VM_SETTINGS)
 def run(
     path: Path | None,
     arguments: tuple[str, ...],
@@ -60,8 +60,10 @@ def run(
     if not settings.url:
         from warmcell.image.prepare import prepare
 
+        flags["pool"] = 0  # there will be no second kernel
         with progress_display() as progress:
-            run_async(prepare(settings, progress))
+            if not settings.start_from:
+                run_async(prepare(settings, progress))
     execution = run_async(_run(AsyncSandbox(**flags), program, uploads, out, timeout or None, as_json))
     if as_json:
         click.echo(msgspec.json.encode(execution))

@@ -15,10 +15,11 @@ from warmcell.settings import FIELDS, Settings
 log = logging.getLogger(__name__)
 
 _OF_CLIENTS = ("url", "workspace", "project_root", "pass_env", "undo_mib", "allow", "services")
+_OF_KERNELS = ("datasets", "start_from")
 
 
 @click.command()
-@setting_flags(*(name for name in FIELDS if name not in _OF_CLIENTS))
+@setting_flags(*(name for name in FIELDS if name not in _OF_CLIENTS + _OF_KERNELS))
 def serve(**flags: object) -> None:
     """Run the gateway, for Jupyter clients and for HTTP. Stopping it suspends its kernels."""
     run_async(_serve(settings_from(flags)))

@@ -30,7 +30,7 @@ class _Default(Supervisor):
         if not self._keeper.take(stream):
             stream.refuse()
 
-    async def furnish(self, link: Link) -> None:
+    async def open_doors(self, link: Link) -> None:
         await self._keeper.show(link, self._keeper.doors)
 
 

@@ -40,6 +40,8 @@ class _Request(msgspec.Struct):
 
 
 class Keeper:
+    """A kernel's doorkeeper: it holds the doors, and lets each connection out or in."""
+
     def __init__(
         self,
         kernel: Kernel,
@@ -62,7 +64,7 @@ class Keeper:
         self.doors = doors
         self._changes.notify()
 
-    def is_news(self, doors: Doors) -> bool:
+    def needs_showing(self, doors: Doors) -> bool:
         """Whether the guest would need a port or a variable for these doors that it has not been given."""
         if doors.are_within(self.doors):  # closing must not depend on the guest
             return False

@@ -2,7 +2,7 @@
 
 import dataclasses
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,10 +62,20 @@ class Template:
         await self.artifact.verify()
         await self.image.root.verify()
 
-    async def restore(self, disks: tuple[Path, Path], state: MachineState | None = None) -> Machine:
-        """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped."""
+    async def restore(
+        self,
+        disks: tuple[Path, Path],
+        state: MachineState | None = None,
+        datasets: Sequence[Path] = (),
+        sealed_memory: int | None = None,
+    ) -> Machine:
+        """A clone with no identity yet; or, given its `state`, a suspended VM again. Either is stopped.
+
+        `sealed_memory` is a descriptor of a file to map in the place of the template's.
+        """
         await self.verify()
-        hardware = Hardware(self.size, self.artifact / "memory", self.image.root / "rootfs", disks)
+        memory = self.artifact / "memory" if sealed_memory is None else Path(f"/proc/self/fd/{sealed_memory}")
+        hardware = Hardware(self.size, memory, self.image.root / "rootfs", disks, datasets, sealed_memory)
         return await self.backend.restore(
             hardware, state or MachineState((self.artifact / "devices").read_bytes())
         )

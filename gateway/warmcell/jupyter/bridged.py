@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _REMOVAL_TIMEOUT = 30.0
 # A notebook's own kernel lasts as long as its manager wants it, whatever a gateway here would allow.
-_OF_GATEWAYS = [name for name in FIELDS if "max_" in name or name in ("pool", "suspended_ttl")]
+_OF_GATEWAYS = [name for name in FIELDS if "max_" in name or name == "suspended_ttl"]
 
 
 class BridgedKernel:
@@ -179,6 +179,8 @@ def _wanted(settings: Settings, share_with: str | None) -> NewKernel:
         auto_restart=False,
         allow=list(settings.allow),
         services=dict(settings.services),
+        datasets=list(settings.datasets),
+        start_from=settings.start_from,
         **policy,
     )
 

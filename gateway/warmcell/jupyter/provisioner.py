@@ -1,6 +1,7 @@
 """The `warmcell` kernel provisioner, for jupyter_client's KernelManager, blocking or async."""
 
 import contextlib
+import dataclasses
 import signal
 import sys
 import tempfile
@@ -97,6 +98,8 @@ class WarmcellProvisioner(KernelProvisionerBase):
         else:
             settings = Settings.load(self._settings, "the kernelspec's config")
             server_root = getattr(self._manager.parent, "root_dir", None)  # only Jupyter Server's has one
+            if not server_root:  # nbconvert, say, which wants no second kernel
+                settings = dataclasses.replace(settings, pool=0)
             self.bridged = await BridgedKernel.start(
                 settings, self._endpoints(), self._folder, Path(server_root) if server_root else None
             )

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -95,6 +96,7 @@ def run(client: int) -> int:
         settings = Settings.load(
             {name: getattr(arguments, name) for name in KERNEL_SETTINGS}, "the kernelspec"
         )
+        settings = dataclasses.replace(settings, pool=0)  # this process has one kernel
         file = arguments.connection_file
         code = asyncio.run(serve(settings, read_endpoints(file), read_server_root(file.parent), client))
     except asyncio.CancelledError:

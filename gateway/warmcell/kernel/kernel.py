@@ -4,30 +4,26 @@ import asyncio
 import contextlib
 import functools
 import logging
-import signal
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 import msgspec
 
 from warmcell._util import aio, scratch
 from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import Renewal, SnapshotInfo
-from warmcell.errors import KernelDead, LinkError, on_host
+from warmcell.bundle.saved_state import SavedState
+from warmcell.errors import Conflict, GuestError, KernelDead, LinkError, on_host
 from warmcell.image.template import Template
+from warmcell.kernel.access import KernelAccess
 from warmcell.kernel.kernel_process import SHUTDOWN_TIMEOUT, KernelProcess
 from warmcell.kernel.lifecycle import State
-from warmcell.kernel.status import KernelStatus
 from warmcell.kernel.subscribers import Subscribers
 from warmcell.kernel.supervisor import Supervisor
-from warmcell.link.link import Link
 from warmcell_guest.shared import calls
-from warmcell_guest.shared.wire import Capability
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +31,7 @@ SUSPEND_GRACE = 3.0  # for requests under way to finish before they are frozen
 RESTART_GRACE = 2.0  # for ipykernel to close the user's files
 
 
-class Kernel(KernelStatus):
+class Kernel(KernelAccess):
     """One user's kernel, through all of its VMs and restarts. Only its own methods change it."""
 
     def __init__(
@@ -80,9 +76,9 @@ class Kernel(KernelStatus):
         self._env, self._share_with = dict(env), share_with
         self._move(State.STARTING)
 
-    async def start(self) -> None:
+    async def start(self, state: SavedState | None = None) -> None:
         """Give the kernel a VM and an identity. If this fails or is cancelled, nothing is left behind."""
-        await self._first(self._begin, queue=self._process.machine is None)
+        await self._first(functools.partial(self._begin, state), queue=self._process.machine is None)
 
     def load(
         self,
@@ -151,9 +147,28 @@ class Kernel(KernelStatus):
 
         return await self._step(step, "copy")
 
+    async def save_to(self, folder: Path) -> tuple[SavedState, calls.Hazards | None]:
+        """Fill `folder` for other kernels to start from, and say what they may not want to have in common."""
+
+        async def step() -> tuple[SavedState, calls.Hazards | None]:
+            await self._wake()
+            await self._process.settle(SUSPEND_GRACE)
+            if self._process.activity.pending:
+                raise Conflict(
+                    "a cell is running, and would go on in every copy; wait for it, or interrupt it"
+                )
+            async with self._reaping():
+                try:
+                    hazards = await self._process.link.call(calls.FindHazards())
+                except GuestError:
+                    hazards = None
+                return await self._process.save_to(folder), hazards
+
+        return await self._step(step, "save")
+
     async def check_copy(self, snapshot: SnapshotInfo, folder: Path, template: Template) -> None:
         """Refuse a copy of this kernel, in `folder`, that could not be resumed."""
-        await self._new_process(template=template).check(snapshot, folder)
+        await self._new_process(template=template).storage.check(snapshot, folder)
 
     async def replace_with(self, snapshot: SnapshotInfo, folder: Path, template: Template) -> None:
         """Drop the kernel's memory and files for the copy in `folder`, a subfolder of its own.
@@ -267,67 +282,6 @@ class Kernel(KernelStatus):
         self._process.link.close("it was stopped")  # fails whichever step is waiting for the guest
         await self._step(step, "stop")
 
-    # Reaching the guest
-
-    async def interrupt(self) -> None:
-        """Interrupt the cell that is running, and every shell command."""
-        self._interrupts += 1
-        self.changes.notify()
-        await self.signal(signal.SIGINT)
-
-    async def interrupt_cell(self) -> None:
-        """Interrupt the cell that `execute` has sent, and spare the processes that were there before it."""
-        if self._state is State.SUSPENDED and not self._process.activity.pending:
-            return
-        async with self.awake() as link:
-            can_spare = link.supports(Capability.CELLS)
-            await link.call(calls.InterruptCell() if can_spare else calls.Signal(number=int(signal.SIGINT)))
-
-    async def signal(self, number: int = signal.SIGINT) -> None:
-        """Signal ipykernel's process group. SIGINT does not wake a kernel that sleeps between cells."""
-        if number != signal.SIGINT or self._state is not State.SUSPENDED or self._process.activity.pending:
-            await self.call(calls.Signal(number=int(number)))
-
-    async def cpu_seconds(self) -> float:
-        """What the user's processes have used. Asking neither wakes the kernel nor counts as use."""
-        async with self.held():
-            if self._state is not State.RUNNING:
-                return 0
-        return await self._process.link.call(calls.CpuSeconds())
-
-    async def call(self, request: calls.Call[T]) -> T:
-        """Wake the kernel, and ask its agent."""
-        async with self.awake() as link:
-            return await link.call(request)
-
-    @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Keep the kernel as it is until the block ends, unless the block calls this to wake it."""
-
-        async def wake() -> None:
-            if self._state is State.SUSPENDED:
-                with on_host("resume the kernel"):
-                    await aio.uninterrupted(self._wake())
-
-        async with self._lock:
-            self._require_alive()
-            yield wake
-
-    @contextlib.asynccontextmanager
-    async def awake(self) -> AsyncIterator[Link]:
-        """The Link, for one call or one new stream, which must come before the block awaits anything else.
-
-        The lock is not held while the agent works, so a slow call holds up no message and no interrupt.
-        A suspend waits for its answer.
-        """
-        async with self.held() as wake:
-            await wake()
-        self.touch()
-        try:
-            yield self._process.link
-        except LinkError as error:
-            raise KernelDead(f"the kernel has ended: {error}") from error
-
     async def _first(self, step: Callable[[], Awaitable[None]], *, queue: bool) -> None:
         try:
             await self._supervisor.admit()
@@ -337,7 +291,7 @@ class Kernel(KernelStatus):
             await self.remove()
             raise
 
-    async def _begin(self, *, new_process: bool = False) -> None:
+    async def _begin(self, state: SavedState | None = None, *, new_process: bool = False) -> None:
         """Start ipykernel. A `new_process` follows one that has ended, and waits its turn to start."""
         try:
             async with self._supervisor.turn_to_start() if new_process else contextlib.nullcontext():
@@ -345,7 +299,7 @@ class Kernel(KernelStatus):
                 with on_host("start the kernel"), self._supervisor.timing("start"):
                     if new_process:
                         self._process = self._new_process()
-                    await self._process.begin(self._env, self._share_with)
+                    await self._process.begin(self._env, self._share_with, state)
         except Exception as error:
             await self._process.kill()
             self._mark_dead(f"it could not start: {error}", 1)

@@ -6,9 +6,7 @@ A KernelProcess knows how to do each step. When a step may be taken is the Kerne
 import asyncio
 import contextlib
 import copy
-import functools
 import logging
-import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -20,19 +18,15 @@ import msgspec
 from warmcell._util import aio
 from warmcell._util.units import MIB
 from warmcell.bundle import layout
+from warmcell.bundle.bases import Base
 from warmcell.bundle.keys import DataKey
-from warmcell.bundle.layout import DISK, SECOND_DISK, Renewal, SnapshotInfo
-from warmcell.errors import (
-    GuestError,
-    HostError,
-    IntegrityError,
-    LinkError,
-    Unavailable,
-    on_host,
-)
+from warmcell.bundle.layout import Renewal, SnapshotInfo
+from warmcell.bundle.saved_state import SavedState
+from warmcell.errors import GuestError, HostError, LinkError, Unavailable, on_host
 from warmcell.image import warmup
 from warmcell.image.template import Template
 from warmcell.kernel.relay import JUPYTER_LANES, Relay
+from warmcell.kernel.storage import Storage
 from warmcell.kernel.subscribers import Subscribers
 from warmcell.kernel.supervisor import Supervisor
 from warmcell.link import identity
@@ -40,11 +34,11 @@ from warmcell.link.link import MAX_WAIT, Link
 from warmcell.machine.base import Machine, MachineState
 from warmcell.protocol.activity import Activity
 from warmcell.protocol.factory import MessageFactory
-from warmcell.storage import hostkey
 from warmcell_guest.shared import calls
+from warmcell_guest.shared.wire import Capability
 
 if TYPE_CHECKING:
-    from warmcell.bundle.snapshot_file import Contents, SnapshotFile, Unsent
+    from warmcell.bundle.snapshot_file import Unsent
 
 T = TypeVar("T")
 
@@ -73,10 +67,10 @@ class KernelProcess:
         self.messages = MessageFactory(template.kernel_info)
         self.machine: Machine | None = None
         self.snapshot = snapshot
+        self.storage = Storage(key, template, folder, snapshot)
         self._key = key
         self._template = template
         self._folder = folder
-        self._used_disk = snapshot.used_disk if snapshot else (folder / DISK).exists()
         self._subscribers = subscribers
         self._supervisor = supervisor
         self._relay = Relay(self.link, self.activity, subscribers, self.messages)
@@ -109,18 +103,24 @@ class KernelProcess:
         """Run the recipe's `on_spare` hook."""
         await self._hook("on_spare")
 
-    async def begin(self, env: Mapping[str, str], share_with: str | None) -> None:
+    async def begin(self, env: Mapping[str, str], share_with: str | None, state: SavedState | None) -> None:
         if not self.machine:
-            await self._clone()
+            await self._clone(state)
         await identity.assign(
             self.link,
             session=self.messages.session,
             env=env,
-            used_disk=self._used_disk,
+            used_disk=self.storage.used_disk and not state,
             share_with=share_with,
+            is_from_state=bool(state),
         )
-        await self._supervisor.furnish(self.link)
+        if datasets := await self._supervisor.datasets(self._template):
+            await self.link.call(calls.MountDatasets(names=list(datasets)))
+        await self._supervisor.open_doors(self.link)
         self._attend()
+        if state:
+            self.activity.comms = dict(state.comms)
+            await self._resume_hook()
 
     async def settle(self, grace: float) -> None:
         """Wait up to `grace` seconds for the requests that are under way."""
@@ -131,7 +131,7 @@ class KernelProcess:
     async def suspend(self) -> None:
         """Write a snapshot and end the VM. If this fails and the process is not `over`, it runs on."""
         async with self._stopped() as state:
-            snapshot = await self._write(state, self._unsent(), self._folder, self._key)
+            snapshot = await self._write(state, self._unsent(), self._folder, self._key, self.storage.base)
             try:
                 await self._supervisor.keep(snapshot)
             except Exception:
@@ -151,9 +151,10 @@ class KernelProcess:
         assert self.snapshot is not None
         snapshot = self.snapshot
         session = self.messages.session if snapshot.renewal == "none" else str(uuid.uuid4())
-        with contextlib.closing(await self._read()) as contents:
+        datasets = await self._datasets()
+        with contextlib.closing(await self.storage.read(snapshot)) as contents:
             stamp = await aio.in_thread(layout.stamp_disks, self._folder)
-            self._attach(await self._template.restore(self._disks, contents))
+            self._attach(await self.storage.restore(contents, datasets))
         try:
             await aio.in_thread(layout.withdraw, snapshot, self._folder)
             await self._go_on()
@@ -169,30 +170,37 @@ class KernelProcess:
         self.snapshot, self.messages.session = None, session
         self._attend()
         with self._only_logging():
-            await self._supervisor.furnish(self.link)
+            await self._supervisor.open_doors(self.link)
         await self._resume_hook()
         for lane, parts in contents.unsent:
             self.link.send(lane, parts)
         await aio.in_thread(layout.discard, snapshot, self._folder)
+        self.storage.base_for_forks = None
+        await self.storage.discard_unused_bases()
 
     async def copy_to(self, folder: Path, key: DataKey, renewal: Renewal) -> SnapshotInfo:
         """Write a suspended copy into `folder`, for the kernel that has `key`. This process goes on."""
         async with contextlib.AsyncExitStack() as stack:
+            state: MachineState
             if self.snapshot:
-                contents = stack.enter_context(contextlib.closing(await self._read()))
-                written = await self._write(contents, contents.unsent, folder, key)
+                state = contents = await self.storage.read(self.snapshot)
+                stack.callback(contents.close)
+                unsent = contents.unsent
             else:
-                state = await stack.enter_async_context(self._stopped())
-                written = await self._write(state, self._unsent(), folder, key)
+                state, unsent = await stack.enter_async_context(self._stopped()), self._unsent()
+            is_fork = key != self._key
+            state, base = await self._share_memory(state) if is_fork else (state, self.storage.base)
+            written = await self._write(state, unsent, folder, key, base)
             await aio.in_thread(layout.copy_disks, self._folder, folder)
         return msgspec.structs.replace(written, renewal=renewal)
 
-    async def check(self, snapshot: SnapshotInfo, folder: Path) -> None:
-        """Refuse a copy of this kernel, in `folder`, that could not be resumed."""
-        self._require_template(snapshot)
-        await self._template.verify()
-        await aio.in_thread(layout.check_disks, snapshot, folder)
-        await aio.in_thread(self._stored(folder, snapshot).verify)
+    async def save_to(self, folder: Path) -> SavedState:
+        """Write a saved state into `folder`. This process must be running, and goes on."""
+        async with self._stopped() as state:
+            base, comms = await self.storage.write_base(state, folder), dict(self.activity.comms)
+            saved = SavedState(folder, self._template.id, base, self.storage.used_disk, comms)
+            await aio.in_thread(saved.pack_disks, self._folder)
+        return saved
 
     async def install(self) -> None:
         """Finish moving a rollback's files into place."""
@@ -246,10 +254,8 @@ class KernelProcess:
             return
         if await aio.in_thread(old.freed_bytes) < max(_WORTH_SHEDDING, held / 4):
             return
-        async with self._stopped(hooks=False) as state:
-            new = await self._template.restore(self._disks, state)
-            await self._kill_machine()
-            self._attach(new)
+        async with self._stopped(to_store=False) as state:
+            await self._move_to(await self.storage.restore(state, await self._datasets()))
 
     async def shut_down(self, grace: float) -> None:
         """Bring the disk up to date, if the guest is awake and answers, and then `kill`."""
@@ -271,23 +277,40 @@ class KernelProcess:
         self._relay.stop()
         await self._kill_machine()
 
-    @property
-    def _disks(self) -> tuple[Path, Path]:
-        """Both disks, in the guest's order. Its Workspace says why there are two."""
-        disk, second = self._folder / DISK, self._folder / SECOND_DISK
-        return (second, disk) if self._used_disk else (disk, second)
+    async def _clone(self, state: SavedState | None = None) -> None:
+        datasets = await self._datasets()
+        storage = self.storage
+        self._attach(await (storage.clone_state(state, datasets) if state else storage.clone(datasets)))
+        assert self.machine is not None
+        await self.machine.proceed()
+        await self.link.dial(await self.machine.open_link())
 
-    async def _clone(self) -> None:
-        await aio.in_thread(self._prepare_disks)
-        machine = await self._template.restore(self._disks)
-        self._attach(machine)
-        await machine.proceed()
-        await self.link.dial(await machine.open_link())
+    async def _datasets(self) -> list[Path]:
+        return list((await self._supervisor.datasets(self._template)).values())
 
-    def _prepare_disks(self) -> None:
-        layout.discard_snapshots(self._folder)
-        for name in [SECOND_DISK] if self._used_disk else [DISK, SECOND_DISK]:
-            self._template.make_disk(self._folder / name)
+    async def _share_memory(self, state: MachineState) -> tuple[MachineState, Base | None]:
+        """If it has much memory of its own, make that a base. Returns what is left, and its base."""
+        storage, machine = self.storage, self.machine
+        if self.snapshot:
+            own_bytes = max(self.snapshot.page_bytes, self.snapshot.size)
+        else:
+            assert machine is not None
+            own_bytes = await aio.in_thread(lambda: machine.changed_bytes() - machine.freed_bytes())
+        if not storage.is_worth_sharing(own_bytes):
+            return state, storage.base
+        try:
+            base = storage.base_for_forks or await storage.write_base(state, self._folder)
+            if self.snapshot:
+                storage.base_for_forks = base
+            else:  # it moves there too, so that its next fork has little to copy
+                await self._move_to(await storage.restore_base(base, await self._datasets()))
+        finally:
+            await storage.discard_unused_bases()
+        return MachineState(state.devices), base
+
+    async def _move_to(self, new: Machine) -> None:
+        await self._kill_machine(keep_memory=True)
+        self._attach(new)
 
     def _attach(self, machine: Machine) -> None:
         self.machine = machine
@@ -303,17 +326,20 @@ class KernelProcess:
         self.link.changes.notify()
 
     @contextlib.asynccontextmanager
-    async def _stopped(self, *, hooks: bool = True) -> AsyncIterator[MachineState]:
+    async def _stopped(self, *, to_store: bool = True) -> AsyncIterator[MachineState]:
         """Stop the guest for a snapshot. It runs on afterwards, unless the block has killed its machine."""
         assert self.machine is not None
         self.require_disk()
-        if hooks:
+        if to_store:
             await self._hook("on_suspend")
         try:
             await self.flush()  # so that the disk is whole without the memory
+            if to_store and self.link.supports(Capability.SHARED_DATA):
+                with contextlib.suppress(GuestError):  # then the snapshot is only larger
+                    await self.link.call(calls.DropCache())
             await self.link.quiesce()
         except (HostError, Unavailable):
-            if hooks:
+            if to_store:
                 aio.spawn(self._resume_hook())  # not awaited, since the guest may be paused
             raise
         try:
@@ -327,7 +353,7 @@ class KernelProcess:
                 except Exception as error:
                     self.link.close(str(error))
                     raise
-                if hooks:
+                if to_store:
                     await self._resume_hook()
 
     async def _go_on(self, *, retry: bool = False) -> None:
@@ -366,45 +392,12 @@ class KernelProcess:
     def _unsent(self) -> "Unsent":
         return [(lane, parts) for lane in JUPYTER_LANES for parts in self.link.unsent(lane)]
 
-    async def _write(self, state: MachineState, unsent: "Unsent", folder: Path, key: DataKey) -> SnapshotInfo:
-        salt = os.urandom(32)
+    async def _write(
+        self, state: MachineState, unsent: "Unsent", folder: Path, key: DataKey, base: Base | None
+    ) -> SnapshotInfo:
         pending, comms = copy.deepcopy((self.activity.pending, self.activity.comms))
-        disk_sizes = layout.disk_sizes(self._folder)
-        size = await aio.in_thread(self._file(folder, key.kernel_id, key.derive, salt).write, state, unsent)
-        return SnapshotInfo(
-            *(self._template.id, salt, size, self._used_disk, self.messages.session, pending, comms),
-            disk_sizes=disk_sizes,
-            has_data_key=True,
-        )
-
-    async def _read(self) -> "Contents":
-        def read(snapshot: SnapshotInfo) -> "Contents":
-            layout.install(snapshot, self._folder)
-            layout.check_disks(snapshot, self._folder)
-            return self._stored(self._folder, snapshot).read()
-
-        assert self.snapshot is not None
-        self._require_template(self.snapshot)
-        return await aio.in_thread(read, self.snapshot)
-
-    def _require_template(self, snapshot: SnapshotInfo) -> None:
-        if snapshot.template != self._template.id:
-            raise IntegrityError(
-                f"kernel {self._key.kernel_id} needs the template {snapshot.template}, which is missing "
-                "or was made for another processor. Put it back, or restart the kernel, which keeps its files"
-            )
-
-    def _stored(self, folder: Path, snapshot: SnapshotInfo) -> "SnapshotFile":
-        from_host_key = functools.partial(hostkey.derive, self._template.home)
-        derive = self._key.derive if snapshot.has_data_key else from_host_key
-        return self._file(folder, self._key.kernel_id, derive, snapshot.salt)
-
-    def _file(
-        self, folder: Path, kernel_id: str, derive: Callable[[bytes], bytes], salt: bytes
-    ) -> "SnapshotFile":
-        from warmcell.bundle.snapshot_file import SnapshotFile  # its ciphers would slow every start
-
-        return SnapshotFile(layout.snapshot_path(folder, salt), derive, kernel_id, self._template.id, salt)
+        written = await self.storage.write(state, unsent, folder, key, base)
+        return msgspec.structs.replace(written, session=self.messages.session, pending=pending, comms=comms)
 
     def _attend(self) -> None:
         self._relay.start()
@@ -413,8 +406,10 @@ class KernelProcess:
     def _cpu_seconds(self) -> float:
         return self.machine.usage().cpu_seconds if self.machine else 0
 
-    async def _kill_machine(self) -> None:
+    async def _kill_machine(self, *, keep_memory: bool = False) -> None:
         if self.machine:
             self._supervisor.charge(self._cpu_seconds())
             await self.machine.kill()
             self.machine = None
+        if not keep_memory:
+            self.storage.memory = None

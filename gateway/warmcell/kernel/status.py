@@ -10,6 +10,7 @@ from warmcell.errors import WarmcellError
 from warmcell.image.template import Template
 from warmcell.kernel.kernel_process import KernelProcess
 from warmcell.kernel.lifecycle import Lifecycle, State
+from warmcell.kernel.shared_memory import SharedMemory
 from warmcell.kernel.subscribers import Subscriber, Subscribers
 from warmcell.machine.base import Usage
 from warmcell.protocol.factory import MessageFactory
@@ -126,6 +127,17 @@ class KernelStatus(Lifecycle):
     def suspended_bytes(self) -> int:
         """The size of its snapshot, or 0 if it has none."""
         return self._process.snapshot.size if self._process.snapshot else 0
+
+    @property
+    def bases(self) -> dict[str, int]:
+        """The size on disk of each base snapshot that it holds, by id."""
+        storage = self._process.storage
+        return {base.id: base.size for base in (storage.base, storage.base_for_forks) if base}
+
+    @property
+    def shared_memory(self) -> SharedMemory | None:
+        """What its VM maps, if that is not its template's."""
+        return self._process.storage.memory
 
     @property
     def vmm_pid(self) -> int:

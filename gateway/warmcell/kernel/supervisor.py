@@ -32,8 +32,12 @@ class Supervisor:
         """Called with each stream that its guest opens, to serve and close."""
         stream.refuse()
 
-    async def furnish(self, link: Link) -> None:
-        """Called after each start and resume, before any client's message, to complete the guest."""
+    async def datasets(self, template: Template) -> dict[str, Path]:
+        """Each of its datasets by name, in the order of their slots, as that template's backend reads it."""
+        return {}
+
+    async def open_doors(self, link: Link) -> None:
+        """Called after each start and resume, before any client's message."""
 
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Entered around each start and resume, so that a crowd of them can be made to queue."""

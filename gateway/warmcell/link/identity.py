@@ -16,10 +16,12 @@ async def assign(
     env: Mapping[str, str],
     used_disk: bool = False,
     share_with: str | None = None,
+    is_from_state: bool = False,
 ) -> None:
     """Give a clone entropy, names, the time and its environment."""
     request = _new_identity(session)
     request.env, request.used_disk, request.share_with = dict(env), used_disk, share_with
+    request.is_from_state = is_from_state
     await link.call(request)
 
 

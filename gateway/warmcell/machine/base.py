@@ -153,6 +153,10 @@ class Machine(abc.ABC):
     def usage(self) -> Usage:
         return Usage() if self.jail.ended else Usage.of(self.jail.pid)
 
+    def changed_bytes(self) -> int:
+        """How much of the guest's memory is its own, and not the file's that it maps. Blocking."""
+        return 0
+
     def freed_bytes(self) -> int:
         """About how much of its memory a machine restored from its snapshot would not have. Blocking."""
         return 0

@@ -54,6 +54,9 @@ class MappedMemory:
                 for run in _RUN.finditer(needed):
                     yield offset + run.start() * PAGE, data[run.start() * PAGE : run.end() * PAGE]
 
+    def changed_bytes(self) -> int:
+        return sum(length for _, _, length in self._private_runs())
+
     def freed_bytes(self) -> int:
         """What `changed_pages` would leave out, judged by a sample. The guest may be running."""
         freed = skip = 0

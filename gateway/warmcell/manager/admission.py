@@ -8,11 +8,12 @@ Room is made by suspending whichever kernel has been idle the longest.
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from warmcell._util import aio
 from warmcell._util.units import MIB
+from warmcell.catalog.catalog import Catalog
 from warmcell.errors import LimitExceeded, Unavailable, WarmcellError
 from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
@@ -46,13 +47,14 @@ LIMITS = [f"{scope}max_{name}" for scope in ("", "owner_") for name in ("kernels
 
 
 class Admission:
-    def __init__(self, settings: Settings, kernels: Collection["ManagedKernel"]) -> None:
+    def __init__(self, settings: Settings, kernels: Collection["ManagedKernel"], catalog: Catalog) -> None:
         self.reservations: dict[ManagedKernel, Reservation] = {}
         self.changes = aio.Notifier()
         self.waiting = 0
         self.starts = StartQueue(self._has_neighbours)
         self._settings = settings
         self._kernels = kernels
+        self._catalog = catalog
         self._copies: list[Reservation] = []
         self._leaving: set[ManagedKernel] = set()
 
@@ -89,13 +91,39 @@ class Admission:
     async def copying(self, managed: "ManagedKernel") -> AsyncIterator[None]:
         """Holds room for a copy of a kernel, until it is there to be measured."""
         whole = Reservation.of_vm(managed.record.owner, managed.kernel.template)
-        reservation = Reservation(whole.owner, stored_mib=whole.stored_mib)
-        await self._reserve(reservation, None)
-        self._copies.append(reservation)
-        try:
+        async with self.storing(whole.owner) as reserve:
+            await reserve(int(whole.stored_mib * MIB))
             yield
+
+    @contextlib.asynccontextmanager
+    async def storing(self, owner: str) -> AsyncIterator[Callable[[int], Awaitable[None]]]:
+        """Until the block ends, holds room on disk for the most bytes that it has asked for."""
+        held = Reservation(owner)
+
+        async def reserve(total_bytes: int) -> None:
+            nonlocal held
+            if (more := total_bytes / MIB - held.stored_mib) > 0:
+                await self._reserve(Reservation(owner, stored_mib=more), None)
+                self._copies.remove(held)
+                self._copies.append(held := Reservation(owner, stored_mib=total_bytes / MIB))
+
+        self._copies.append(held)
+        try:
+            yield reserve
         finally:
-            self._copies.remove(reservation)
+            self._copies.remove(held)
+
+    def shared_on_disk(self) -> Iterable[Reservation]:
+        """Saved states, datasets and base snapshots. Each counts once, for the first owner that has it."""
+        counted = set()
+        for entry in self._catalog.all():
+            counted.add(entry.state.base_id if entry.state else entry.id)
+            yield Reservation(entry.owner, stored_mib=entry.stored_bytes / MIB)
+        for managed in self._kernels:
+            for id, size in managed.bases.items():
+                if id not in counted:
+                    counted.add(id)
+                    yield Reservation(managed.record.owner, stored_mib=size / MIB)
 
     def _has_neighbours(self, owner: str) -> bool:
         return any(reservation.owner not in (owner, "") for reservation in self.reservations.values())
@@ -106,6 +134,7 @@ class Admission:
         vms = self.reservations if with_vms else {}
         yield from (reservation for managed, reservation in vms.items() if managed is not but)
         yield from self._copies
+        yield from self.shared_on_disk() if with_files else ()
         for managed in self._kernels if with_files else ():
             own = 0 if managed is but or managed in vms else managed.resting_bytes
             yield Reservation(managed.record.owner, stored_mib=(own + managed.checkpoint_bytes) / MIB)
@@ -145,7 +174,8 @@ class Admission:
 
     def _refusal(self, limit: str) -> LimitExceeded:
         at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
-        return LimitExceeded(f"this would go past the {at_limit}; stop a kernel, or raise the limit", limit)
+        fix = "stop a kernel, remove a saved state or a dataset" if "stored" in limit else "stop a kernel"
+        return LimitExceeded(f"this would go past the {at_limit}; {fix}, or raise the limit", limit)
 
     async def _evict_one(self, rivals: list["ManagedKernel"]) -> bool:
         for managed in sorted(

@@ -8,8 +8,8 @@ import uuid
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from warmcell._util import aio, sparse
-from warmcell.bundle import layout
+from warmcell._util import aio
+from warmcell.bundle import bases, layout
 from warmcell.bundle.records import Checkpoint
 from warmcell.errors import HostError, IntegrityError, InvalidInput, LimitExceeded, NotFound, on_host
 from warmcell.image import template as templates
@@ -37,7 +37,7 @@ async def create(managed: ManagedKernel, name: str) -> Checkpoint:
         snapshot = await kernel.copy_to(folder, kernel.key, "all but random state")
         await aio.in_thread(layout.sync_files, folder)
         checkpoints[name] = checkpoint = Checkpoint(
-            folder.name, time.time(), sparse.stored_bytes(folder), snapshot
+            folder.name, time.time(), layout.own_bytes(folder), snapshot
         )
         await managed.save()
     return checkpoint
@@ -56,6 +56,8 @@ async def roll_back(managed: ManagedKernel, name: str) -> None:
         folder.mkdir()
         await aio.in_thread(layout.copy_disks, source, folder)
         checkpoint.snapshot.path(folder).hardlink_to(checkpoint.snapshot.path(source))
+        if base := checkpoint.snapshot.base:
+            await aio.in_thread(bases.link, base.id, source, folder)
         await aio.in_thread(layout.sync_files, folder)
         await managed.kernel.replace_with(checkpoint.snapshot, folder, template)
 

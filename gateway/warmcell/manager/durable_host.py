@@ -47,6 +47,7 @@ class DurableHost(HostKernels):
                 log.error("kernel %s is not loaded, and is left as it is: %s", record.id, error)
                 failures += 1
         self._has_loaded_all = not failures
+        await aio.in_thread(self.data.catalog.sweep)
 
     def resume_interrupted(self) -> None:
         """Let the cells that the last release froze go on."""
@@ -103,6 +104,10 @@ class DurableHost(HostKernels):
             raise InvalidInput(f"this host already has kernel {record.id}")
         if record.snapshot and not layout.has_snapshot(record.snapshot, bundle.folder):
             raise IntegrityError(f"{bundle.folder} lacks its snapshot; copy the whole folder")
+
+        for name, id in record.datasets.items():
+            if not (self.data.catalog.folder / id).exists():
+                raise IntegrityError(f"this host lacks the dataset {name!r}; copy catalog/{id} to it first")
 
         async def move_in(managed: ManagedKernel) -> ManagedKernel:
             await self._store.move_in(bundle.folder)
@@ -197,7 +202,7 @@ async def open_host(
     folder: Path, settings: Settings, observer: Observer | None = None
 ) -> AsyncIterator[DurableHost]:
     with contextlib.closing(DurableStore(folder, settings.home)) as store:
-        host = DurableHost(settings, store, observer)
+        host = DurableHost(dataclasses.replace(settings, state_dir=folder), store, observer)
         try:
             await host.load()
             yield host

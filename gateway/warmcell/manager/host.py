@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from warmcell._util import aio, this_process
 from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import Renewal
 from warmcell.bundle.records import Policy, Record
+from warmcell.catalog.catalog import Catalog
 from warmcell.doors.limits import Limits
 from warmcell.doors.policy import EgressPolicy
 from warmcell.errors import Conflict, HostError, LimitExceeded, Unavailable, on_host
@@ -27,6 +29,7 @@ from warmcell.manager.admission import Admission, Reservation
 from warmcell.manager.managed import ManagedKernel
 from warmcell.manager.observer import Observer
 from warmcell.manager.pool import Pool
+from warmcell.manager.shared_data import SharedData
 from warmcell.manager.store import Store
 from warmcell.models import KernelUpdate, NewFork, NewKernel
 from warmcell.settings import Settings
@@ -41,11 +44,14 @@ class HostKernels:
     def __init__(self, settings: Settings, store: Store, observer: Observer | None = None) -> None:
         self.settings = settings
         self.kernels: dict[str, ManagedKernel] = {}
-        self.admission = Admission(settings, self.kernels.values())
-        self.pool = Pool(
-            settings.pool, self.admission, lambda: self._prepare(settings, settings.image), self._new_kernel
-        )
         self._store = store
+        catalog = Catalog(settings)
+        self.admission = Admission(settings, self.kernels.values(), catalog)
+        self.data = SharedData(settings, catalog, self.admission, self._is_gateway)
+        default_template = functools.partial(self._prepare, settings, settings.image)
+        self.pool = Pool(
+            settings, self.admission, self._new_kernel, default_template if self._is_gateway else None
+        )
         self._egress = EgressPolicy.of_gateway(settings) if self._is_gateway else EgressPolicy()
         self._connections: collections.Counter[str] = collections.Counter()  # through doors, by owner
         self._observer = observer or Observer()
@@ -73,35 +79,45 @@ class HostKernels:
         self, owner: str, image: str, wanted: NewKernel, settings: Settings | None = None
     ) -> ManagedKernel:
         """Start a kernel. `settings` choose its backend, size, policy and `pip_allow`, not the host's."""
-        settings = sizes.grant(settings or self.settings, image, wanted)
+        settings = settings or self.settings
+        settings = settings if wanted.start_from else sizes.grant(settings, image, wanted)
         granted, doors = policy.grant(settings, wanted), wanted.doors
         self._egress.check_doors(doors)
         share_with = subscribers.id_for(wanted.share_with).decode() if wanted.share_with else None
         with self._place_for(owner):
-            # If our caller gives up on a build, the next one should not have to begin it again.
-            template = await asyncio.shield(aio.spawn(self._prepare(settings, image), logged=False))
+            choice = await self.data.choose(owner, wanted)
+            if choice.state:
+                template = self.data.template_of(choice.state, settings, wanted, image)
+            else:  # if our caller gives up on a build, the next one should not have to begin it again
+                template = await asyncio.shield(aio.spawn(self._prepare(settings, image), logged=False))
             # An owner who is at a limit may be refused, and must not use up a spare for that.
             limit = self.admission.shortage(Reservation.of_vm(owner, template)) or ""
-            spare = None if limit.startswith("owner_") else self.pool.claim(template)
+            is_plain = not (choice.state or choice.datasets)  # as a spare is
+            spare = self.pool.claim(template) if is_plain and not limit.startswith("owner_") else None
             self._observer.on_create(was_spare=bool(spare))
             async with self._joining(spare or self._new_kernel(template)) as managed:
                 managed.assign(owner, granted, wanted.env or {}, share_with, auto_restart=wanted.auto_restart)
                 managed.record.alias, managed.record.labels = wanted.alias, dict(wanted.labels)
                 managed.assign_doors(doors)
                 self._allow_pip(managed, settings.pip_allow)
-                await managed.kernel.start()
-                await managed.save()
+                async with self.data.starting(managed, choice) as state:
+                    await managed.kernel.start(state)
+                await managed.save(with_files=bool(state))
+        if is_plain:
+            self.pool.expect_more(template)
         return managed
 
     async def fork(self, parent: ManagedKernel, options: NewFork) -> ManagedKernel:
-        """Copy a kernel, with its owner, labels, doors and, but for `options`, policy; and no checkpoints."""
+        """Copy a kernel, with its owner, labels, doors, datasets and, but for `options`, policy."""
         owner, granted = parent.record.owner, policy.grant(self.settings, options, parent.record.policy)
         renewal: Renewal = "all but random state" if options.keep_random_state else "all"
         with self._place_for(owner):
             async with self._joining(self._new_kernel(parent.kernel.template)) as child:
                 child.assign(owner, granted, parent.kernel.env)
                 child.record.parent, child.record.labels = parent.record.id, dict(parent.record.labels)
+                child.record.start_from = parent.record.start_from
                 self._allow_pip(child, parent.pip.allowed)
+                await child.assign_datasets(parent.record.datasets)
                 async with self.admission.copying(child):
                     snapshot = await parent.kernel.copy_to(child.kernel.folder, child.kernel.key, renewal)
                     if child.kernel.template.id != parent.kernel.template.id:
@@ -151,6 +167,7 @@ class HostKernels:
         self._reaper.cancel()
         await asyncio.wait([self._reaper])
         await self.pool.close()
+        self.data.close()
         await self._changes.until(lambda: not self._arriving)
         losses = list(filter(None, await asyncio.gather(*map(release, self.kernels.values()))))
         if losses:
@@ -220,8 +237,8 @@ class HostKernels:
     def _manage(
         self, record: Record, template: Template, key: DataKey, env: Mapping[str, str]
     ) -> ManagedKernel:
-        shared = self._store, self.admission, self._observer, self._egress, Limits(self._connections)
-        managed = ManagedKernel(record, template, key, env, *shared)
+        shared = self._store, self.data.catalog, self.admission, self._observer, self._egress
+        managed = ManagedKernel(record, template, key, env, *shared, Limits(self._connections))
         managed.pip.allowed = record.pip_allow if self._is_daemon else self.settings.pip_allow
         managed.pip.install_command = self._install_command()
         return managed

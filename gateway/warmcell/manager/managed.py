@@ -8,10 +8,13 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from warmcell._util import aio, sparse
+from warmcell._util import aio
+from warmcell.bundle import layout
 from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import SnapshotInfo
 from warmcell.bundle.records import Policy, Record
+from warmcell.catalog import datasets
+from warmcell.catalog.catalog import Catalog
 from warmcell.doors.connection import Connection
 from warmcell.doors.keeper import Keeper
 from warmcell.doors.limits import Limits
@@ -48,6 +51,7 @@ class ManagedKernel(Supervisor):
         key: DataKey,
         env: Mapping[str, str],
         store: Store,
+        catalog: Catalog,
         admission: Admission,
         observer: Observer,
         egress: EgressPolicy,
@@ -68,6 +72,7 @@ class ManagedKernel(Supervisor):
         self.keeper = Keeper(self.kernel, lambda: record.owner, egress, limits, self._on_connection)
         self._housekeeping = Housekeeping(self.kernel)
         self._store = store
+        self._catalog = catalog
         self._observer = observer
         self._resting_bytes: int | None = None
         self._slept_since: float | None = None  # while a resume is under way
@@ -78,12 +83,18 @@ class ManagedKernel(Supervisor):
     def resting_bytes(self) -> int:
         """The size of its disks and snapshot. While it has no VM, they are measured once."""
         if self._resting_bytes is None or self in self.admission.reservations:
-            self._resting_bytes = sparse.stored_bytes(self.kernel.folder, deep=False)
+            self._resting_bytes = layout.own_bytes(self.kernel.folder)
         return self._resting_bytes
 
     @property
     def checkpoint_bytes(self) -> int:
         return sum(checkpoint.stored_bytes for checkpoint in self.record.checkpoints.values())
+
+    @property
+    def bases(self) -> dict[str, int]:
+        """The size of each base snapshot that it or a checkpoint holds, by id. Other kernels may too."""
+        held = filter(None, (checkpoint.snapshot.base for checkpoint in self.record.checkpoints.values()))
+        return self.kernel.bases | {base.id: base.size for base in held}
 
     @property
     def stored_bytes(self) -> int:
@@ -115,10 +126,16 @@ class ManagedKernel(Supervisor):
         self._store.seal_doors(self.record, self.kernel.key, doors)
         self.keeper.replace(doors)
 
+    async def assign_datasets(self, ids: Mapping[str, str]) -> None:
+        """Before it starts. It keeps these versions for as long as it lives."""
+        if ids:
+            self.record.datasets = dict(ids)
+            await aio.in_thread(self._catalog.hold, ids.values(), self.kernel.folder)
+
     async def update(self, alias: str | None, labels: dict[str, str], policy: Policy, doors: Doors) -> None:
         """Change its record, or else change nothing. Only a door that is new to its guest wakes it."""
         record = self.record
-        if self.keeper.is_news(doors) and self.kernel.state is not State.DEAD:
+        if self.keeper.needs_showing(doors) and self.kernel.state is not State.DEAD:
             async with self.kernel.awake() as link:
                 await self.keeper.show(link, doors)
         before = record.alias, record.labels, record.policy, record.doors
@@ -194,7 +211,13 @@ class ManagedKernel(Supervisor):
         if not self.keeper.take(stream):
             self.pip.serve(stream)
 
-    async def furnish(self, link: Link) -> None:
+    async def datasets(self, template: Template) -> dict[str, Path]:
+        return {
+            name: await datasets.path(self._catalog, template.home, id, name, template.backend.dataset_format)
+            for name, id in self.record.datasets.items()
+        }
+
+    async def open_doors(self, link: Link) -> None:
         # After a rollback, its agent may be from before doors.
         if link.supports(Capability.DOORS):
             await self.keeper.show(link, self.keeper.doors)
@@ -232,6 +255,8 @@ class ManagedKernel(Supervisor):
 
     async def remove(self, folder: Path) -> None:
         await self._store.delete(self.record.id)
+        if self.record.datasets or self.record.start_from:
+            await aio.in_thread(self._catalog.sweep)
 
     def observe(self, step: str, seconds: float) -> None:
         self.latency[step] = round(seconds, 4)

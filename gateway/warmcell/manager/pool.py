@@ -1,6 +1,11 @@
-"""Spares: clones that are restored and waiting, with no identity yet. Each is handed out once."""
+"""Spares: clones that are restored and waiting, with no identity yet. Each is handed out once.
+
+They are let go when no kernel has started for `pool_idle` seconds, and made again after the next one has.
+A gateway whose operator has set `pool`, and not `pool_idle`, keeps them.
+"""
 
 import asyncio
+import logging
 import math
 import time
 import weakref
@@ -12,6 +17,7 @@ from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
 from warmcell.manager.admission import Admission, Reservation
 from warmcell.manager.managed import ManagedKernel
+from warmcell.settings import Settings
 
 _HEAD_START = 0.3  # seconds that a new kernel has a small host to itself, before its spare is replaced
 _QUIET_PERIOD = 2.0  # seconds with no claim, after which a spare can be done without while it warms up
@@ -20,20 +26,26 @@ _QUIET_PERIOD = 2.0  # seconds with no claim, after which a spare can be done wi
 class Pool:
     def __init__(
         self,
-        size: int,
+        settings: Settings,
         admission: Admission,
-        template: Callable[[], Awaitable[Template]],
         new: Callable[[Template], ManagedKernel],
+        template: Callable[[], Awaitable[Template]] | None,
     ) -> None:
+        """With no `template`, there are none until a kernel has started, and then they are like the last."""
         self._spares: deque[ManagedKernel] = deque()
         self._warm: weakref.WeakSet[ManagedKernel] = weakref.WeakSet()
-        self._size = size
+        self._size = settings.pool
+        is_standing = template and "pool" in settings.given and "pool_idle" not in settings.given
+        self._idle_period = math.inf if is_standing else settings.pool_idle or math.inf
         self._admission = admission
         self._template = template
         self._new = new
         self._reservation = Reservation("")  # of a spare, once there has been one
         self._claimed_at = -math.inf
-        self._filler = aio.repeat(self._fill, "make a spare")
+        self._last_used: Template | None = None
+        self._wanted_until = time.monotonic() + self._idle_period if template else -math.inf
+        # A program hears of a failure from its next kernel, and one that is exiting should hear nothing.
+        self._filler = aio.repeat(self._fill, "make a spare", logging.WARNING if template else logging.DEBUG)
 
     @property
     def warm(self) -> int:
@@ -45,14 +57,22 @@ class Pool:
     def claim(self, template: Template) -> ManagedKernel | None:
         """Take a spare, to be assigned at once. One that has died, or is of an old build, is removed."""
         self._claimed_at = time.monotonic()
-        while self._spares and _is_same_kind(self._spares[0].kernel.template, template):
-            spare = self._spares.popleft()
+        for spare in [spare for spare in self._spares if _is_same_kind(spare.kernel.template, template)]:
+            self._spares.remove(spare)
             kernel = spare.kernel
             self._admission.changes.notify()
             if kernel.state is State.SPARE and not kernel.has_died and kernel.template.id == template.id:
                 return spare
             aio.spawn(kernel.remove())
         return None
+
+    def expect_more(self, template: Template) -> None:
+        """Called when a kernel has started. If no spare is like it, the oldest makes way for one."""
+        self._wanted_until, self._last_used = time.monotonic() + self._idle_period, template
+        is_missing = not any(_is_same_kind(spare.kernel.template, template) for spare in self._spares)
+        if not self._template and is_missing and self._spares and len(self) >= self._size:
+            aio.spawn(self._spares.popleft().kernel.remove())
+        self._admission.changes.notify()
 
     async def close(self) -> None:
         self._filler.cancel()
@@ -67,6 +87,7 @@ class Pool:
         """Whether to make another. A spare takes only room that nobody else wants."""
         return (
             len(self) < self._size
+            and time.monotonic() < self._wanted_until
             and not self._admission.waiting
             and not self._admission.shortage(self._reservation)
         )
@@ -80,8 +101,13 @@ class Pool:
         return at_work < share * this_process.processors() and time.monotonic() - self._claimed_at > after
 
     async def _fill(self) -> None:
-        await self._admission.changes.until(lambda: self._wanted() or self._cold())
-        if self._wanted() and self._may_work(after=_HEAD_START if this_process.processors() <= 2 else 0):
+        left = self._wanted_until - time.monotonic()
+        timeout = left if self._spares and left < math.inf else None
+        await self._admission.changes.until(lambda: self._wanted() or self._cold(), timeout)
+        if time.monotonic() >= self._wanted_until:
+            unwanted, self._spares = self._spares, deque()
+            await asyncio.gather(*(spare.kernel.remove() for spare in unwanted))
+        elif self._wanted() and self._may_work(after=_HEAD_START if this_process.processors() <= 2 else 0):
             await self._add()
         elif (
             not self._wanted() and (spare := self._cold()) and self._may_work(after=_QUIET_PERIOD, share=0.5)
@@ -91,7 +117,8 @@ class Pool:
             await asyncio.sleep(0.05)
 
     async def _add(self) -> None:
-        template = await self._template()
+        template = await self._template() if self._template else self._last_used
+        assert template is not None
         self._reservation = Reservation.of_vm("", template)
         if self._wanted():
             spare = self._new(template)
@@ -109,4 +136,4 @@ class Pool:
 
 
 def _is_same_kind(one: Template, other: Template) -> bool:
-    return (one.name, one.size) == (other.name, other.size)
+    return (one.name, one.size, one.backend.name) == (other.name, other.size, other.backend.name)

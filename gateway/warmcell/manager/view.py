@@ -1,4 +1,4 @@
-"""A kernel as its owner sees it. Looking does not wake it."""
+"""Kernels, and what is stored of them, as their owners see them. Looking wakes none."""
 
 import dataclasses
 import math
@@ -8,9 +8,12 @@ import msgspec
 
 from warmcell import models
 from warmcell.bundle.records import Checkpoint
+from warmcell.catalog.catalog import Catalog
+from warmcell.catalog.entries import Entry
 from warmcell.kernel.lifecycle import State
 from warmcell.manager.managed import ManagedKernel
 from warmcell.protocol import kernelspec
+from warmcell.protocol.catalog import DatasetModel, StateModel
 from warmcell.protocol.message import timestamp
 
 
@@ -40,6 +43,8 @@ def kernel_model(managed: ManagedKernel) -> models.KernelModel:
         parent=record.parent,
         allow=list(map(str, doors.allow)),
         services={name: models.ServiceModel.of(service) for name, service in doors.services.items()},
+        datasets=list(record.datasets),
+        start_from=record.start_from,
     )
     name, last_activity = kernelspec.name_for(record.image), timestamp(kernel.last_seen)
     connections = len(managed.connections.connected)
@@ -48,3 +53,26 @@ def kernel_model(managed: ManagedKernel) -> models.KernelModel:
 
 def checkpoint_model(name: str, checkpoint: Checkpoint) -> models.CheckpointModel:
     return models.CheckpointModel(name, timestamp(checkpoint.created), checkpoint.stored_bytes)
+
+
+def state_model(entry: Entry, catalog: Catalog) -> StateModel:
+    state = entry.state
+    assert state is not None
+    return StateModel(
+        *_of_any_entry(entry, catalog),
+        image=state.image,
+        backend=state.backend,
+        size=state.size,
+        datasets=list(state.datasets),
+        shares_memory=state.shares_memory,
+        warnings=state.warnings,
+    )
+
+
+def dataset_model(entry: Entry, catalog: Catalog) -> DatasetModel:
+    assert entry.dataset is not None
+    return DatasetModel(*_of_any_entry(entry, catalog), entry.dataset.files, entry.dataset.size_bytes)
+
+
+def _of_any_entry(entry: Entry, catalog: Catalog) -> tuple[str, str, str, int, bool]:
+    return entry.name, entry.owner, timestamp(entry.created), entry.stored_bytes, catalog.is_shared(entry)

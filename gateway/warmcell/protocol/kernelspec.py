@@ -1,4 +1,4 @@
-"""The kernelspec that stands for an image."""
+"""The kernelspec that stands for an image, or for a saved state."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from typing import Any
 
 from warmcell._util.text import flag_for
 from warmcell.errors import HostError
+from warmcell.protocol.catalog import STATE_PREFIX
 
 NAME = "warmcell"
 STOCK_NAME = "python3"  # ipykernel's, which many clients ask for unless told otherwise
@@ -20,13 +21,20 @@ def name_for(image: str) -> str:
     return NAME if image == "default" else f"{NAME}-{image}"
 
 
+def default_name(settings: Mapping[str, str]) -> str:
+    """For a kernelspec that has these settings."""
+    state = settings.get("start_from")
+    return STATE_PREFIX + state if state else name_for(settings.get("image", "default"))
+
+
 def spec(image: str | None = None, python: str = "python", **settings: str) -> dict[str, Any]:
     """With no `image`, the user's settings choose. jupyter_client reads "python" as its own interpreter."""
     argv = [python, "-P", "-m", "warmcell.jupyter.launcher", "-f", "{connection_file}"]
     config = ({"image": image} if image else {}) | settings
+    variant = settings.get("start_from") or (None if image == "default" else image)
     return {
         "argv": argv + [word for name, value in config.items() for word in (flag_for(name), value)],
-        "display_name": "Python (warmcell)" if image in (None, "default") else f"Python (warmcell: {image})",
+        "display_name": f"Python (warmcell: {variant})" if variant else "Python (warmcell)",
         "language": "python",
         "interrupt_mode": "message",
         "metadata": {"kernel_provisioner": {"provisioner_name": NAME, "config": config}},
@@ -53,7 +61,7 @@ def install(name: str, settings: Mapping[str, str]) -> str:
     )
     if "url" in settings:
         portable["display_name"] += f" on {urllib.parse.urlsplit(settings['url']).netloc}"
-    elif name != name_for(settings.get("image", "default")):  # or two kernelspecs would look alike
+    elif name != default_name(settings):  # or two kernelspecs would look alike
         portable["display_name"] = f"Python (warmcell: {name})"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.json").write_text(json.dumps(portable, indent=2) + "\n")

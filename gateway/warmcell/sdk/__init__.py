@@ -2,21 +2,26 @@
 
 from warmcell.execution import Chart, Column, CommandResult, Error, Execution, Result, Series, Span, Table
 from warmcell.models import CheckpointModel, Details, Installation, KernelModel, ProcessModel, Usage
+from warmcell.protocol.catalog import DatasetModel, StateModel
 from warmcell.protocol.doors import Service
-from warmcell.sdk.blocking import Files, Process, Sandbox, run
+from warmcell.sdk.blocking import Catalog, Files, Process, Sandbox, run
+from warmcell.sdk.catalog import AsyncCatalog
 from warmcell.sdk.files import AsyncFiles
 from warmcell.sdk.process import AsyncProcess
 from warmcell.sdk.sandbox import AsyncSandbox
 from warmcell.workspace import Entry
 
 __all__ = [
+    "AsyncCatalog",
     "AsyncFiles",
     "AsyncProcess",
     "AsyncSandbox",
+    "Catalog",
     "Chart",
     "CheckpointModel",
     "Column",
     "CommandResult",
+    "DatasetModel",
     "Details",
     "Entry",
     "Error",
@@ -31,6 +36,7 @@ __all__ = [
     "Series",
     "Service",
     "Span",
+    "StateModel",
     "Table",
     "Usage",
     "run",

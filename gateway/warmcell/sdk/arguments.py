@@ -21,12 +21,16 @@ def checked(shape: type[T], **fields: object) -> T:
 
 
 def new_kernel(settings: Settings, arguments: Mapping[str, object], **fields: object) -> NewKernel:
-    """What to ask for. Doors aside, a gateway is sent only the settings that were among the `arguments`."""
+    """What to ask for. Doors and data aside, a gateway is sent only the settings among the `arguments`."""
     given = {name: getattr(settings, name) for name, value in arguments.items() if value is not None}
-    sent = [*PolicyOptions.__struct_fields__, *(SIZES if settings.url else ())]
+    sent = [*PolicyOptions.__struct_fields__, *(SIZES if settings.url or settings.start_from else ())]
     fields |= {name: given.pop(name) for name in sent if name in given}
     fields |= {"allow": settings.allow, "services": dict(settings.services)}
-    if settings.url and (local_only := ", ".join(sorted(set(given) - {"image", "allow", "services"}))):
+    fields |= {"datasets": settings.datasets, "start_from": settings.start_from}
+    if settings.url and (local_only := ", ".join(sorted(set(given) - {"image", *fields}))):
         raise InvalidInput(f"{local_only} cannot be set on a gateway; its operator chooses that")
-    names_image = settings.url and ("image" in given or settings.image != "default")
+    if settings.start_from:  # which has its own image, unless the caller insists
+        names_image = "image" in given
+    else:
+        names_image = bool(settings.url) and ("image" in given or settings.image != "default")
     return checked(NewKernel, name=kernelspec.name_for(settings.image) if names_image else None, **fields)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from warmcell._util import portal
 from warmcell.execution import Execution
 from warmcell.models import KernelModel
+from warmcell.sdk.catalog import AsyncCatalog
 from warmcell.sdk.decorators import Facade, blocking
 from warmcell.sdk.files import AsyncFiles
 from warmcell.sdk.ports import Forward
@@ -49,6 +50,21 @@ class Process(Facade[AsyncProcess]):
     kill = blocking(AsyncProcess.kill)
     resize = blocking(AsyncProcess.resize)
     remove = blocking(AsyncProcess.remove)
+
+
+class Catalog(Facade[AsyncCatalog]):
+    """The saved states and datasets of this host, or of a gateway. The arguments are AsyncCatalog's."""
+
+    def __init__(self, **settings: object) -> None:
+        self._inner = AsyncCatalog(**settings)
+
+    states = blocking(AsyncCatalog.states)
+    remove_state = blocking(AsyncCatalog.remove_state)
+    share_state = blocking(AsyncCatalog.share_state)
+    datasets = blocking(AsyncCatalog.datasets)
+    add_dataset = blocking(AsyncCatalog.add_dataset)
+    remove_dataset = blocking(AsyncCatalog.remove_dataset)
+    share_dataset = blocking(AsyncCatalog.share_dataset)
 
 
 class Sandbox(Facade[AsyncSandbox]):
@@ -142,6 +158,7 @@ class Sandbox(Facade[AsyncSandbox]):
     install = blocking(AsyncSandbox.install)
     put_dataframe = blocking(AsyncSandbox.put_dataframe)
     get_dataframe = blocking(AsyncSandbox.get_dataframe)
+    save = blocking(AsyncSandbox.save)
     checkpoint = blocking(AsyncSandbox.checkpoint)
     checkpoints = blocking(AsyncSandbox.checkpoints)
     rollback = blocking(AsyncSandbox.rollback)

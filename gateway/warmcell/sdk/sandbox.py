@@ -32,6 +32,7 @@ from warmcell.models import (
     Packages,
     Ports,
 )
+from warmcell.protocol.catalog import StateModel
 from warmcell.sdk import at_exit
 from warmcell.sdk.arguments import checked, new_kernel
 from warmcell.sdk.decorators import on_background
@@ -63,6 +64,8 @@ class AsyncSandbox:
 
     It can reach nothing but the hosts in `allow`, through a proxy, and the `services`, each of which is a
     URL or a Service. On a gateway, both must be within its `egress_allow`.
+
+    `start_from` names a state that `save` has saved. Each of `datasets` is read-only at /data/NAME.
     """
 
     def __init__(
@@ -284,6 +287,14 @@ class AsyncSandbox:
         child._wanted = msgspec.structs.replace(self._wanted, alias=None)
         await child._adopt(parent.fork(NewFork(keep_random_state=keep_random_state)))
         return child
+
+    @on_background
+    async def save(self, name: str) -> StateModel:
+        """Save memory and files for other kernels to `start_from`, in the place of any state of that name."""
+        saved = await (await self._started()).save(name)
+        for warning in saved.warnings:
+            log.warning("%s", warning)
+        return saved
 
     @on_background
     async def checkpoint(self, name: str) -> CheckpointModel:

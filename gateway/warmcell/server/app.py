@@ -14,6 +14,7 @@ from tornado import httputil, web
 from warmcell._util.units import MIB
 from warmcell.server import (
     base,
+    catalog,
     cells,
     channels,
     console,
@@ -54,6 +55,7 @@ ROUTES: dict[str, type[base.Handler]] = {
     "/api/kernels/{id}/suspend": kernels.Suspend,
     "/api/kernels/{id}/resume": kernels.Resume,
     "/api/kernels/{id}/fork": kernels.Fork,
+    "/api/kernels/{id}/save": catalog.Save,
     "/api/kernels/{id}/checkpoints": kernels.Checkpoints,
     "/api/kernels/{id}/checkpoints/{name}": kernels.OneCheckpoint,
     "/api/kernels/{id}/checkpoints/{name}/rollback": kernels.Rollback,
@@ -78,6 +80,10 @@ ROUTES: dict[str, type[base.Handler]] = {
     "/api/kernels/{id}/share/refresh": files.Refresh,
     "/api/kernels/{id}/share/changes": files.Changes,
     "/api/kernels/{id}/channels": channels.Socket,
+    "/api/states": catalog.States,
+    "/api/states/{name}": catalog.OneState,
+    "/api/datasets": catalog.Datasets,
+    "/api/datasets/{name}": catalog.OneDataset,
     "/api/sessions": sessions.Sessions,
     "/api/sessions/{session}": sessions.OneSession,
 }

@@ -49,7 +49,9 @@ async def serve(first_callers: Settings) -> None:
     settings = dataclasses.replace(
         first_callers, idle_suspend=0, suspended_ttl=0, max_lifetime=0, pip_allow=()
     )
-    settings = dataclasses.replace(settings, state_dir=folder / protocol.STATE, base_path="", pool=0)
+    settings = dataclasses.replace(
+        settings, state_dir=folder / protocol.STATE, catalog_dir=settings.catalog_folder, base_path="", pool=0
+    )
 
     process.tune()
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()

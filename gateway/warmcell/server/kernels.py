@@ -22,7 +22,8 @@ class Creator(Handler):
     async def reply_with(self, kernel: KernelHandle, status: int = 201) -> None:
         self.set_header("Location", f"{self.gateway.settings.base_path}/api/kernels/{kernel.id}")
         model = await kernel.describe()
-        self.details |= {name: listed for name, listed in _doors(model).items() if listed}
+        data = {"datasets": model.warmcell.datasets, "start_from": model.warmcell.start_from}
+        self.details |= {name: value for name, value in (_doors(model) | data).items() if value}
         self.reply(model, status)
 
 

@@ -5,6 +5,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from warmcell._util.units import MIB
 from warmcell.kernel.lifecycle import PublicState
 from warmcell.manager.backlog import Backlog
 from warmcell.manager.host import HostKernels
@@ -28,7 +29,7 @@ class Metrics:
         }
         self.kernels = Gauge("warmcell_kernels", "Kernels", ["state"], registry=registry)
         self.spares = Gauge("warmcell_pool_spares", "Spares that are ready", registry=registry)
-        self.stored = Gauge("warmcell_stored_bytes", "Disks, snapshots and checkpoints", registry=registry)
+        self.stored = Gauge("warmcell_stored_bytes", "Kernels, saved states and datasets", registry=registry)
         self.warm_spares = Gauge(
             "warmcell_pool_warm_spares", "Those that have warmed up too", registry=registry
         )
@@ -46,6 +47,7 @@ class Metrics:
             self.kernels.labels(state).set(counts[state])
         self.spares.set(len(host.pool))
         self.warm_spares.set(host.pool.warm)
-        self.stored.set(sum(managed.stored_bytes for managed in host.kernels.values()))
+        shared = sum(held.stored_mib for held in host.admission.shared_on_disk()) * MIB
+        self.stored.set(sum(managed.stored_bytes for managed in host.kernels.values()) + shared)
         self.replay.set(backlog.replay_bytes)
         return generate_latest(self.registry)

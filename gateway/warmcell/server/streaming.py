@@ -66,7 +66,7 @@ class Sending(Handler):
 
 
 class Receiving(Handler):
-    """A route whose body of BYTES goes to the guest as it comes. Tornado pushes it, and `consume` pulls."""
+    """A route whose body of BYTES is used as it comes. Tornado pushes it, and `consume` pulls."""
 
     body_timeout = None
     _consumer: asyncio.Task[None] | None = None
@@ -97,7 +97,10 @@ class Receiving(Handler):
                 self._consumer.result()
         self._expect_more(True)
 
-    async def take(self, chunk: bytes) -> None:
+    def take(self, chunk: bytes) -> Awaitable[None] | None:
+        return self._hand_over(chunk) if self._consumer else super().take(chunk)
+
+    async def _hand_over(self, chunk: bytes) -> None:
         """After a failure the rest is read and dropped, since few clients listen while they send."""
         self._expect_more(False)  # time that the guest takes is not the client's
         self._chunk, self._wants_more = chunk, False

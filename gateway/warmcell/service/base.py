@@ -34,6 +34,7 @@ from warmcell.models import (
     SessionModel,
     TerminalSize,
 )
+from warmcell.protocol.catalog import DatasetModel, Kind, StateModel
 from warmcell.protocol.message import Message
 from warmcell.service import sdk_cells
 from warmcell.workspace import ByteRange, Change, Download, Entry, Sink
@@ -54,6 +55,9 @@ class KernelService(abc.ABC):
         """Describe the kernels that match, oldest first, and wake none."""
 
     @abc.abstractmethod
+    def catalog(self) -> "CatalogService": ...
+
+    @abc.abstractmethod
     async def sessions(self) -> list[SessionModel]:
         """Jupyter's sessions, each of which is a name for a kernel."""
 
@@ -70,6 +74,32 @@ class KernelService(abc.ABC):
     @abc.abstractmethod
     async def close_session(self, id: str) -> None:
         """Delete a session, and its kernel if no other has it."""
+
+
+class CatalogService(abc.ABC):
+    """The saved states and datasets that one caller can reach: its own, and those that are shared.
+
+    An admin reaches all, and names another's by its `owner`.
+    """
+
+    @abc.abstractmethod
+    async def states(self, *, usable: bool = False) -> list[StateModel]:
+        """With `usable`, even an admin gets only those that its own kernels can start from."""
+
+    @abc.abstractmethod
+    async def datasets(self) -> list[DatasetModel]: ...
+
+    @abc.abstractmethod
+    async def add_dataset(self, name: str, tar: AsyncIterable[bytes]) -> DatasetModel:
+        """Add one, whole or not at all, in the place of any that has the name."""
+
+    @abc.abstractmethod
+    async def remove(self, kind: Kind, name: str, owner: str | None = None) -> None:
+        """Take its name away. Its files go once no kernel needs them."""
+
+    @abc.abstractmethod
+    async def share(self, kind: Kind, name: str, owner: str | None = None, *, shared: bool = True) -> None:
+        """As an admin: let every owner use it, or stop."""
 
 
 class KernelHandle(abc.ABC):
@@ -124,6 +154,10 @@ class KernelHandle(abc.ABC):
     @abc.abstractmethod
     async def remove(self) -> None:
         """End it, and delete its files."""
+
+    @abc.abstractmethod
+    async def save(self, name: str) -> StateModel:
+        """Save it as a state of its owner's, in the place of any that has the name."""
 
     @abc.abstractmethod
     async def checkpoint(self, name: str) -> CheckpointModel: ...

@@ -32,7 +32,7 @@ def secrets(namespace: dict[str, Any], modules: list[str]) -> None:
 def hazards(namespace: dict[str, Any]) -> Hazards:
     """The template's own generators are frozen, and so not seen here. Its build has checked them."""
     numpy_random, names = sys.modules.get("numpy.random"), vars(tempfile)["_name_sequence"]
-    renewed = [random._inst, names and names.rng, numpy_random and numpy_random.get_bit_generator()]  # type: ignore[attr-defined]
+    renewed = [random._inst, names and names.rng, numpy_random and numpy_random.get_bit_generator()]
     unique = set(map(id, renewed))
     shared = [found for found, _ in _generators() if id(found) not in unique]
     return Hazards(generators=_names(shared, "", namespace)[:_MAX_NAMES], secrets=_secrets(namespace, []))

@@ -98,6 +98,9 @@ class FirecrackerMachine(Machine):
             devices, sparse.read(self.hardware.memory) if self._booted else self.memory.changed_pages()
         )
 
+    def changed_bytes(self) -> int:
+        return self.memory.changed_bytes()
+
     def freed_bytes(self) -> int:
         return self.memory.freed_bytes()
 

@@ -18,6 +18,7 @@ import time
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple
 
+from warmcell._util import sparse
 from warmcell._util.sparse import MAX_EXTENT, Extent
 from warmcell._util.units import MIB
 from warmcell.machine.base import TIMEOUT, Size
@@ -105,10 +106,7 @@ def _extents(source: int, start: int, limit: int) -> Iterator[Extent]:
 def in_memory(extents: Iterable[Extent], owner: contextlib.ExitStack) -> int:
     """A file with no name."""
     file = owner.enter_context(open(os.memfd_create("checkpoint"), "r+b"))  # noqa: SIM115
-    for offset, data in extents:
-        file.seek(offset)
-        file.write(data)
-    file.flush()
+    sparse.write(file, extents)
     file.seek(0)
     return file.fileno()
 

@@ -112,6 +112,9 @@ class QemuMachine(Machine):
         with open(f"/proc/self/fd/{self._saved_devices}", "rb") as file:
             return MachineState(file.read(size), self.memory.changed_pages())
 
+    def changed_bytes(self) -> int:
+        return self.memory.changed_bytes()
+
     def freed_bytes(self) -> int:
         return self.memory.freed_bytes()
 

@@ -12,6 +12,7 @@ from warmcell import errors, models, workspace
 from warmcell._util import cleanup
 from warmcell._util.pipes import Pipe
 from warmcell.execution import CommandResult, Event, Execution, Listener
+from warmcell.protocol.catalog import NewState, StateModel
 from warmcell.protocol.message import decode
 from warmcell.service.base import Channels, KernelHandle
 from warmcell.service.http import cleanup_remote
@@ -67,6 +68,9 @@ class HttpHandle(KernelHandle):
 
     async def remove(self) -> None:
         await self._client.send("DELETE", self._route())
+
+    async def save(self, name: str) -> StateModel:
+        return await self._ask("POST", StateModel, "save", body=NewState(name))
 
     async def checkpoint(self, name: str) -> models.CheckpointModel:
         return await self._ask("POST", models.CheckpointModel, "checkpoints", body=models.NewCheckpoint(name))

@@ -7,7 +7,8 @@ import msgspec
 
 from warmcell.errors import Unsupported
 from warmcell.models import KernelModel, KernelQuery, NewKernel, SessionFields, SessionModel
-from warmcell.service.base import KernelHandle, KernelService
+from warmcell.service.base import CatalogService, KernelHandle, KernelService
+from warmcell.service.http.catalog import HttpCatalog
 from warmcell.service.http.client import Client, Route, encode
 from warmcell.service.http.handle import HttpHandle
 
@@ -23,7 +24,14 @@ class HttpService(KernelService):
 
     async def create(self, wanted: NewKernel) -> KernelHandle:
         handle = await self._handle("POST", ("kernels",), wanted)
-        if wanted.alias or wanted.labels or wanted.size or wanted.doors:
+        if (
+            wanted.alias
+            or wanted.labels
+            or wanted.size
+            or wanted.doors
+            or wanted.datasets
+            or wanted.start_from
+        ):
             await self._check_granted(handle, wanted)
         return handle
 
@@ -38,6 +46,9 @@ class HttpService(KernelService):
         found = [one for one in found if query.matches(one.warmcell.alias, one.warmcell.labels)]
         later = (one for one in found if one.cursor > (query.after or ""))
         return sorted(later, key=lambda one: one.cursor)[: query.limit]
+
+    def catalog(self) -> CatalogService:
+        return HttpCatalog(self._connect)
 
     async def sessions(self) -> list[SessionModel]:
         return await self._ask("GET", ("sessions",), list[SessionModel])
@@ -64,11 +75,13 @@ class HttpService(KernelService):
         is_large_enough = all(got.size[name] >= least for name, least in wanted.size.items())
         is_named = (got.alias, got.labels) == (wanted.alias, wanted.labels)
         has_doors = bool(got.allow or got.services) == bool(wanted.doors)
-        if handle.is_new and not (is_large_enough and is_named and has_doors):
+        has_data = got.start_from == wanted.start_from and set(got.datasets) >= set(wanted.datasets)
+        if handle.is_new and not (is_large_enough and is_named and has_doors and has_data):
             async with handle:
                 await handle.remove()
             raise Unsupported(
-                f"the gateway at {self._url} is from before names, labels, sizes and doors; upgrade it"
+                f"the gateway at {self._url} is from before names, labels, sizes, doors, saved states "
+                "and datasets; upgrade it"
             )
 
     async def _ask(self, method: str, route: Route, shape: type[T], body: object = None) -> T:

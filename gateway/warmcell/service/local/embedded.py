@@ -14,13 +14,12 @@ from warmcell.manager.host import HostKernels
 from warmcell.manager.store import Store
 from warmcell.models import KernelModel, KernelQuery, KernelUpdate, NewKernel
 from warmcell.service import daemon_protocol
-from warmcell.service.base import KernelHandle, KernelService
+from warmcell.service.base import CatalogService, KernelHandle, KernelService
+from warmcell.service.local.catalog import LocalCatalog
 from warmcell.service.local.handle import LocalHandle
 from warmcell.service.local.scope import Scope
 from warmcell.service.local.sessions import WithSessions
-from warmcell.settings import SIZES, Settings
-
-_OF_SPARES = ["backend", "accelerator", "transport", "firecracker", "image", *SIZES, "given"]
+from warmcell.settings import Settings
 
 
 @this_process.cache
@@ -34,7 +33,7 @@ class EmbeddedService(WithSessions):
     is_trusted = True  # the ZMQ bridge has its own limit, and may be busy saving files
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(Scope("local"))
+        super().__init__(Scope("local", is_admin=True))
         self._settings = settings
 
     def hosts(self) -> Iterable[HostKernels]:
@@ -43,18 +42,17 @@ class EmbeddedService(WithSessions):
     async def create(self, wanted: NewKernel) -> KernelHandle:
         if wanted.alias:
             return await self._daemon().create(wanted)
-        settings, shared = self._settings, _host_settings(self._settings)
+        settings = self._settings
         image = images.for_kernelspec(settings, wanted.name) if wanted.name else settings.image
-        if shared not in _hosts():
-            with on_host("make a folder for kernels"):
-                store = Store(scratch.new_folder(settings.home))
-            _hosts()[shared] = HostKernels(shared, store), store
-        host, _ = _hosts()[shared]
+        host = self._host()
         try:
             managed = await host.create(self.scope.owner, image, wanted, settings)
         finally:
             await _close_unused(but=host)
         return LocalHandle(self, managed.record.id, is_new=True)
+
+    def catalog(self) -> CatalogService:
+        return LocalCatalog(self._host().data, self.scope.owner, self._settings, is_admin=True)
 
     async def get(self, id: str) -> KernelHandle:
         if any(id in host.kernels for host in self.hosts()):
@@ -84,6 +82,13 @@ class EmbeddedService(WithSessions):
         await host.remove(managed)
         await _close_unused(but=host)
 
+    def _host(self) -> HostKernels:
+        if (shared := _host_settings(self._settings)) not in _hosts():
+            with on_host("make a folder for kernels"):
+                store = Store(scratch.new_folder(shared.home))
+            _hosts()[shared] = HostKernels(shared, store), store
+        return _hosts()[shared][0]
+
     def _daemon(self) -> KernelService:
         from warmcell.service.http.daemon import DaemonService  # most programs do without httpx
 
@@ -91,10 +96,7 @@ class EmbeddedService(WithSessions):
 
 
 def _host_settings(settings: Settings) -> Settings:
-    names = ["home", "pool", *LIMITS, *(_OF_SPARES if settings.pool else [])]
-    shared = {name: getattr(settings, name) for name in names}
-    if settings.pool:
-        shared["given"] &= set(SIZES)
+    shared = {name: getattr(settings, name) for name in ("home", "state_dir", "pool", "pool_idle", *LIMITS)}
     return Settings(**shared, idle_suspend=0, suspended_ttl=0)  # it bounds no kernel's own policy
 
 

@@ -14,6 +14,7 @@ from warmcell.kernel.execute import execute
 from warmcell.kernel.kernel import RESTART_GRACE, Kernel
 from warmcell.manager import checkpoints, view
 from warmcell.manager.managed import ManagedKernel
+from warmcell.protocol.catalog import StateModel, checked_name
 from warmcell.service.base import Channels, KernelHandle
 from warmcell.service.local.channels import LocalChannels
 from warmcell.service.local.scope import ScopedService
@@ -67,6 +68,11 @@ class LocalHandle(KernelHandle):
 
     async def remove(self) -> None:
         await self._service.remove(self.id)
+
+    async def save(self, name: str) -> StateModel:
+        host, managed = self._service.find(self.id)
+        entry = await host.data.save(managed, checked_name(name), by_admin=self._service.scope.is_admin)
+        return view.state_model(entry, host.data.catalog)
 
     async def checkpoint(self, name: str) -> models.CheckpointModel:
         return view.checkpoint_model(name, await checkpoints.create(self._managed, name))

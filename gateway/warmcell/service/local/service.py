@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from warmcell.image import images
 from warmcell.manager.host import HostKernels
 from warmcell.models import NewKernel
-from warmcell.service.base import KernelHandle
+from warmcell.service.base import CatalogService, KernelHandle
+from warmcell.service.local.catalog import LocalCatalog
 from warmcell.service.local.handle import LocalHandle
 from warmcell.service.local.scope import Scope
 from warmcell.service.local.sessions import WithSessions
@@ -28,6 +29,9 @@ class LocalService(WithSessions):
         image = images.for_kernelspec(self._settings, wanted.name)
         managed, is_new = await self._host.find_or_create(self.scope.owner, image, wanted, self._settings)
         return LocalHandle(self, managed.record.id, is_new=is_new)
+
+    def catalog(self) -> CatalogService:
+        return LocalCatalog(self._host.data, self.scope.owner, self._settings, is_admin=self.scope.is_admin)
 
     async def get(self, id: str) -> KernelHandle:
         self.find(id)

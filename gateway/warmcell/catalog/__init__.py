@@ -1,0 +1,1 @@
+"""What many kernels can use, by name: saved states and datasets."""
