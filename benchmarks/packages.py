@@ -25,7 +25,7 @@ def measure(settings: Mapping[str, str], rounds: int) -> Iterator[Row]:
 
 
 def _in_a_kernel(settings: Mapping[str, str]) -> float:
-    with Sandbox(url=None, token=None, env=None, labels=None, **settings) as box:
+    with Sandbox(url=None, token=None, env=None, labels=None, pool=0, **settings) as box:
         box.run("1 + 1")
         start = time.perf_counter()
         installed, error = box.install(PACKAGE).installed, box.run(f"import {MODULE}").error

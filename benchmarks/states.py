@@ -19,11 +19,8 @@ from warmcell_guest.shared.wire import MIB
 KERNELS = 20
 
 _ROUNDS, _CSV_ROUNDS = 10, 3
-_COLUMNS = 16
-_FRAME = (  # of 1 GiB
-    f"pandas.DataFrame(numpy.random.default_rng(0).integers(0, 10**6, ({_COLUMNS}, (1 << 27) // {_COLUMNS})).T,"
-    " copy=False).rename(columns='c{}'.format)"
-)
+_NUMBERS = "numpy.random.default_rng(0).integers(0, 10**6, (16, 1 << 23)).T"  # 1 GiB
+_FRAME = f"pandas.DataFrame({_NUMBERS}, columns=[f'c{{n}}' for n in range(16)], copy=False)"
 _QUESTION = "int(frame['c3'].iloc[:100_000].sum())"
 
 

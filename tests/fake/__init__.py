@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from fake.machine import FakeBackend
+from warmcell.catalog import datasets
 from warmcell.image import backends, images, template
 from warmcell.storage.artifacts import ArtifactStore
 
@@ -39,6 +40,7 @@ def install(patch=setattr):
     patch(images, "obtain", image)
     patch(backends, "choose", choose)
     patch(backends, "recall", lambda *_: backend)
+    patch(datasets, "format_for", lambda _: backend.dataset_format)
     patch(template, "obtain", obtain)
     return backend
 

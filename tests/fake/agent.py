@@ -123,6 +123,17 @@ class Agent:
             self._synced = dict(self.files)
             self.machine.write_disk(self._disk, pickle.dumps(self._synced))
 
+    def on_drop_cache(self):
+        pass
+
+    def on_find_hazards(self):
+        return {"generators": [], "secrets": []}
+
+    def on_mount_datasets(self, names):
+        self.python.names["datasets"] = dict(
+            zip(names, map(str, self.machine.hardware.datasets), strict=True)
+        )
+
     def on_halt(self, grace):
         self.on_flush()
 

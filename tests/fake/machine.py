@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fake.agent import Agent
 from warmcell._util import aio
-from warmcell._util.sparse import MAX_EXTENT
+from warmcell._util.sparse import MAX_EXTENT, PAGE
 from warmcell.machine.base import Backend, Machine, MachineState, Usage
 
 _PIDS = itertools.count(1)
@@ -25,6 +25,7 @@ class FakeBackend(Backend):
     """
 
     name = "fake"
+    dataset_format = "tree"
 
     def __init__(self):
         super().__init__(Path(), "1", "tcg", "socket")
@@ -32,6 +33,7 @@ class FakeBackend(Backend):
         self.steps = collections.Counter()  # how often each has begun
         self.on_step = lambda _name: None
         self.has_old_agent = False  # in new kernels. It does one thing at a time, and syncs no upload
+        self.changed_bytes = 0  # what each machine says that it has of its own
         self._failures = collections.defaultdict(list)
         self._held = set()
         self._changes = aio.Notifier()
@@ -66,6 +68,8 @@ class FakeBackend(Backend):
     async def restore(self, hardware, state):
         await self.take("restore")
         memory = b"".join(data for _, data in state.pages)
+        if not memory and hardware.sealed_memory:
+            memory = os.pread(hardware.sealed_memory, os.fstat(hardware.sealed_memory).st_blocks * 512, 0)
         return FakeMachine(
             self, hardware, pickle.loads(memory) if memory else Agent(is_old=self.has_old_agent)
         )
@@ -102,6 +106,7 @@ class FakeMachine(Machine):
         await self.backend.take("snapshot")
         await self._stop()
         memory = pickle.dumps(self.agent)
+        memory += bytes(-len(memory) % PAGE)
         return MachineState(
             b"fake", [(at, memory[at : at + MAX_EXTENT]) for at in range(0, len(memory), MAX_EXTENT)]
         )
@@ -111,6 +116,9 @@ class FakeMachine(Machine):
         self._hang_up()
         await aio.uninterrupted(self._stop())
         self._close_disks()
+
+    def changed_bytes(self):
+        return self.backend.changed_bytes
 
     def usage(self):
         return Usage(cpu_seconds=time.monotonic() if self.is_computing else 0)

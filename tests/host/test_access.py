@@ -51,6 +51,15 @@ TABLE = {
     ("GET", f"{K}/channels"): (101, 404, 101, 101, 404),
     ("GET", f"{K}/ports/{{port}}"): (400, 404, 400, 400, 404),  # let in, and it is no WebSocket
     ("POST", f"{K}/ports/{{port}}/previews"): (201, 404, 201, 403, 404),
+    ("POST", f"{K}/save"): (201, 404, 201, 403, 404),
+    ("GET", "/api/states"): (200, 200, 200, 403, 403),
+    ("GET", "/api/datasets"): (200, 200, 200, 403, 403),
+    ("PUT", "/api/datasets/{name}"): (400, 400, 400, 403, 403),  # let in, and it is no tar
+    **{  # each names ada as its owner
+        (method, f"/api/{kind}/{{name}}"): statuses
+        for kind in ("states", "datasets")
+        for method, statuses in (("PATCH", (403, 403, 204, 403, 403)), ("DELETE", (204, 403, 204, 403, 403)))
+    },
     ("GET", f"{K}/checkpoints"): (200, 404, 200, 200, 404),
     ("POST", f"{K}/checkpoints"): (201, 404, 201, 201, 404),
     ("DELETE", f"{K}/checkpoints/{{name}}"): (204, 404, 204, 204, 404),
@@ -109,6 +118,10 @@ def attach(ada, path):
         ada.http.put(f"{kernel}/files/f", content=b"x")
     if "checkpoints/" in path:
         ada.http.post(f"{kernel}/checkpoints", json={"name": "warmcell"})
+    if path.startswith(("/api/states/", "/api/datasets/")):
+        ada.http.post(f"{kernel}/save", json={"name": "warmcell"})
+        ada.http.put("/api/datasets/warmcell", content=bytes(1024))
+        path += "?owner=ada"
     names = {"name": "warmcell", "filename": "app.js" if "static" in path else "logo-32x32.png", "path": "f"}
     if "{process}" in path:
         names["process"] = ada.http.post(f"{kernel}/processes", json={"command": "cat"}).json()["id"]
@@ -131,6 +144,8 @@ def call(caller, method, url, kernel):
         "move": {"source": "f", "target": "f"},
         "signal": {"number": 18},
         "checkpoints": {"name": "c"},
+        "save": {"name": "s"},
+        "warmcell?owner=ada": {"shared": False},
         "sessions": {"path": "b", "kernel": {"id": kernel[13:]}},
     }
     answer = caller.http.request(

@@ -14,6 +14,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -21,7 +22,7 @@ from fake.faults import each_step
 from helpers import create, run, value
 from warmcell import workspace
 from warmcell.errors import WarmcellError
-from warmcell.kernel import files, kernel_process
+from warmcell.kernel import files, kernel_process, storage
 from warmcell.kernel.lifecycle import State
 from warmcell.manager import checkpoints
 from warmcell.manager.durable_host import open_host
@@ -54,12 +55,19 @@ class Seen:
 BEFORE = Seen()
 BLANK = Seen(None, 0, checkpoint=None)
 
+
+async def _sharing_fork(manager, managed):
+    with mock.patch.object(storage, "WORTH_SHARING", -1):
+        await manager.fork(managed, NewFork())
+
+
 # Each with what it promises: every kernel, oldest first.
 OPERATIONS = {
     "create": (lambda manager, _: create(manager), [BEFORE, BLANK]),
     "suspend": (lambda _, managed: managed.kernel.suspend(), [BEFORE]),
     "resume": (lambda _, managed: managed.kernel.resume(), [BEFORE]),
     "fork": (lambda manager, managed: manager.fork(managed, NewFork()), [BEFORE, Seen(checkpoint=None)]),
+    "sharing fork": (_sharing_fork, [BEFORE, Seen(checkpoint=None)]),
     "checkpoint": (lambda _, managed: checkpoints.create(managed, "one"), [Seen(checkpoint=3)]),
     "rollback": (lambda _, managed: checkpoints.roll_back(managed, "one"), [Seen(1, 1)]),
     "upload": (
@@ -70,7 +78,7 @@ OPERATIONS = {
 }
 CASES = [
     *((name, "running") for name in OPERATIONS if name != "resume"),
-    *((name, "suspended") for name in ("resume", "fork", "checkpoint", "rollback")),
+    *((name, "suspended") for name in ("resume", "fork", "sharing fork", "checkpoint", "rollback")),
 ]
 
 
@@ -124,6 +132,7 @@ async def inspect(folder, settings):
                 *(saved.folder for saved in record.checkpoints.values()),
             }
             expected |= {record.snapshot.path(folder).name} if record.snapshot else set()
+            expected |= {f"base-{id}" for id in managed.kernel.bases}
             assert set(os.listdir(managed.kernel.folder)) == expected
             has_lost_memory, seen = managed.kernel.memory_lost, Seen(*await look(managed), None)
             assert has_lost_memory == (seen.memory is None) or seen == BLANK

@@ -57,6 +57,7 @@ SHORT_SUITE = [
     "tests/backend/test_channels.py::test_control_answers_during_a_cell",
     "tests/backend/test_channels.py::test_interrupt_stops_the_cell_and_keeps_the_state",
     "tests/backend/test_interrupt_lines.py",
+    "tests/backend/test_datasets.py::test_each_is_read_only_at_its_name",
     "tests/backend/test_branches.py::test_kernels_and_checkpoints_come_back_from_disk",
 ]
 

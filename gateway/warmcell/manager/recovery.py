@@ -106,6 +106,8 @@ class Recovery:
         if record.snapshot:
             layout.install(record.snapshot, folder)
             needed.add(record.snapshot.path(folder).name)
+            if record.snapshot.base and layout.has_snapshot(record.snapshot, folder):
+                needed.add(layout.base_path(folder, record.snapshot.base.id).name)
         for name in set(os.listdir(folder)) - needed:
             if name == manifest.PARTIAL or (is_current and _is_our_own(name)):
                 folders.remove_entry(folder / name)
@@ -133,4 +135,4 @@ class Recovery:
 
 
 def _is_our_own(name: str) -> bool:
-    return bool(layout.SNAPSHOT_NAME.fullmatch(name) or _CHECKPOINT_FOLDER.fullmatch(name))
+    return any(kind.fullmatch(name) for kind in (layout.SNAPSHOT_NAME, layout.BASE_NAME, _CHECKPOINT_FOLDER))

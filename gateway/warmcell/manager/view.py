@@ -46,7 +46,8 @@ def kernel_model(managed: ManagedKernel) -> models.KernelModel:
         datasets=list(record.datasets),
         start_from=record.start_from,
     )
-    name, last_activity = kernelspec.name_for(record.image), timestamp(kernel.last_seen)
+    name = kernelspec.default_name({"image": record.image, "start_from": record.start_from or ""})
+    last_activity = timestamp(kernel.last_seen)
     connections = len(managed.connections.connected)
     return models.KernelModel(record.id, name, last_activity, kernel.execution_state, connections, details)
 
