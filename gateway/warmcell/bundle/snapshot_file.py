@@ -12,6 +12,7 @@ and its template. A record's nonce is its number and the last is empty, so none 
 added. The manifest names the salt, so one of the kernel's own earlier snapshots is refused too.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -25,6 +26,7 @@ import zstandard
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from warmcell._util import parallel
 from warmcell._util.sparse import MAX_EXTENT, Extent
 from warmcell._util.units import MIB
 from warmcell.errors import IntegrityError
@@ -62,7 +64,12 @@ class SnapshotFile:
 
     def write(self, state: MachineState, unsent: Unsent | None = None) -> int:
         """Returns the size of the file. If it fails, there is no file."""
-        cipher, compressor = self._cipher(), zstandard.ZstdCompressor(level=1)
+
+        def seal(numbered: tuple[int, bytes]) -> bytes:
+            number, record = numbered
+            return cipher.encrypt(number.to_bytes(12), zstandard.compress(record, level=1), FORMAT)
+
+        cipher = self._cipher()
         pieces = _pieces(msgspec.msgpack.encode(unsent or []))
         records = itertools.chain(
             [state.devices, _LENGTH.pack(len(pieces))], pieces, _batches(state.pages), [b""]
@@ -70,8 +77,7 @@ class SnapshotFile:
         try:
             with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 cached = file.write(FORMAT + self.salt)
-                for number, record in enumerate(records):
-                    sealed = cipher.encrypt(number.to_bytes(12), compressor.compress(record), FORMAT)
+                for sealed in parallel.ordered_map(seal, enumerate(records)):
                     cached += file.write(_LENGTH.pack(len(sealed)) + sealed)
                     if cached > _MOST_CACHED:
                         _uncache(file)
@@ -97,28 +103,39 @@ class SnapshotFile:
 
     def _records(self) -> Generator[bytes, None, None]:
         """As the current version has them."""
-        cipher, decompressor = self._cipher(), zstandard.ZstdDecompressor()
+
+        def unseal(numbered: tuple[int, bytes]) -> bytes:
+            number, sealed = numbered
+            try:
+                return zstandard.decompress(cipher.decrypt(number.to_bytes(12), sealed, version))
+            except InvalidTag:
+                raise self._refusal("it has been changed or cut short") from None
+
+        cipher = self._cipher()
         with self._open() as file:
             version = file.read(len(FORMAT))
             if version not in (FORMAT, FORMAT_1):
                 raise self._refusal("it is not a snapshot in a format that this warmcell reads")
             if file.read(len(self.salt)) != self.salt:
                 raise self._refusal("it is not the one that this kernel last wrote")
-            for number in itertools.count():
-                length = min(int.from_bytes(file.read(_LENGTH.size)), _MAX_RECORD)
-                try:
-                    record = decompressor.decompress(
-                        cipher.decrypt(number.to_bytes(12), file.read(length), version)
-                    )
-                except InvalidTag:
-                    raise self._refusal("it has been changed or cut short") from None
-                if number and not record:
-                    break
-                yield record
-                if version == FORMAT_1 and not number:
-                    yield _LENGTH.pack(0)
-            if file.read(1):
-                raise self._refusal("something has been added to it")
+            stored = _stored_records(file)
+            with contextlib.closing(parallel.ordered_map(unseal, enumerate(stored))) as records:
+                for number, record in enumerate(records):
+                    if number and not record:
+                        if self._has_more(records):
+                            raise self._refusal("something has been added to it")
+                        return
+                    yield record
+                    if version == FORMAT_1 and not number:
+                        yield _LENGTH.pack(0)
+            raise self._refusal("it has been changed or cut short")
+
+    @staticmethod
+    def _has_more(records: Iterator[bytes]) -> bool:
+        try:
+            return next(records, None) is not None
+        except IntegrityError:
+            return True
 
     def _open(self) -> BinaryIO:
         try:
@@ -137,9 +154,16 @@ class SnapshotFile:
         )
 
 
+def _stored_records(file: BinaryIO) -> Iterator[bytes]:
+    while length := file.read(_LENGTH.size):
+        yield file.read(min(int.from_bytes(length), _MAX_RECORD))
+
+
 def _uncache(file: BinaryIO) -> None:
-    """The page cache would otherwise take as much memory as the suspend is to free."""
-    os.fdatasync(file.fileno())
+    """The page cache would otherwise take as much memory as the suspend is to free.
+
+    This drops the pages that have reached the disk, and starts to write the rest.
+    """
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -149,14 +173,16 @@ def _pieces(data: bytes) -> list[bytes]:
 
 def _batches(pages: Iterable[Extent]) -> Iterator[bytes]:
     """Most extents are one page, which is too little to compress well."""
-    batch = bytearray()
+    batch: list[bytes] = []
+    size = 0
     for offset, data in pages:
-        batch += _EXTENT.pack(offset, len(data)) + data
-        if len(batch) >= MAX_EXTENT:
-            yield bytes(batch)
-            batch.clear()
+        batch += _EXTENT.pack(offset, len(data)), data
+        size += _EXTENT.size + len(data)
+        if size >= MAX_EXTENT:
+            yield b"".join(batch)
+            batch, size = [], 0
     if batch:
-        yield bytes(batch)
+        yield b"".join(batch)
 
 
 def _extents(batch: bytes) -> Iterator[Extent]:

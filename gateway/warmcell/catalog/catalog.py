@@ -43,7 +43,7 @@ _MOST_SUGGESTED = 10
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         self.folder, self._home = settings.catalog_folder, settings.home
-        self._read: dict[str, Entry | None] = {}  # None for one that cannot be
+        self._read: dict[str, Entry | None] = {}  # None for one that could not be
         self._users = [  # the folders that may need an entry
             (self.folder, "*"),
             *((self.folder.parent, f"{place}/*") for place in ("kernels", "released")),
@@ -54,7 +54,7 @@ class Catalog:
     def all(self) -> list[Entry]:
         """Oldest first, with those that have lost their names."""
         ids = filter(_ID.fullmatch, os.listdir(self.folder)) if self.folder.exists() else ()
-        self._read = {id: self._read[id] if id in self._read else self._try_to_read(id) for id in ids}
+        self._read = {id: self._read.get(id) or self._try_to_read(id) for id in ids}
         return sorted(filter(None, self._read.values()), key=lambda entry: entry.created)
 
     def named(self, kind: Kind, name: str | None = None) -> list[Entry]:
@@ -176,7 +176,7 @@ class Catalog:
         except (IntegrityError, OSError) as error:
             if is_shortage(error):
                 raise
-            if (self.folder / id).exists():
+            if id not in self._read and (self.folder / id).exists():
                 log.error("%s is not used, and is left as it is: %s", self.folder / id, error)
             return None
 

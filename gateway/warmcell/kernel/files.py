@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 MAX_ENTRIES = 100_000
 
-_PIPELINE_DEPTH = 2
+_PIPELINE_DEPTH = 3
 _SPELLED_BYTE = re.compile(r"\\x[89a-f][0-9a-f]")  # as the agent reports one that is not UTF-8
 
 
@@ -114,7 +114,9 @@ async def upload(kernel: Kernel, chunks: AsyncIterable[bytes], *, to: str = "") 
     kernel.process.require_disk()
     async with _file_handle(kernel) as handle:
         await kernel.call(calls.CreatePath(handle=handle, path=to) if to else calls.CreateFile(handle=handle))
-        await _pipeline(kernel, (calls.WriteFile(data=data, handle=handle) async for data in _even(chunks)))
+        writes = (calls.WriteFile(data=data, handle=handle) async for data in _even(chunks))
+        async for _ in _pipeline(kernel, writes):
+            pass
         yield handle
 
 
@@ -128,12 +130,15 @@ async def open_path(
     most_mib = max(limits.disk_mib, limits.memory_mib) if isabs(path) else limits.disk_mib  # /tmp is memory
 
     async def chunks(left: int) -> AsyncIterator[bytes]:
-        while left:
-            data = (await _call(kernel, path, calls.ReadFile(handle=handle)))[:left]
-            if not data:
+        while left:  # again, if some reads were short
+            with _about(path):
+                before = left
+                async for data in _pipeline(kernel, _reads(handle, left)):
+                    if data := data[:left]:
+                        left -= len(data)
+                        yield data
+            if left == before:
                 raise GuestError(f"{path!r} was cut short while it was being read")
-            left -= len(data)
-            yield data
 
     async with _file_handle(kernel) as handle:
         if offset or isabs(path):
@@ -167,22 +172,27 @@ async def _even(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     async for data in chunks:
         buffer += data
         while len(buffer) >= FILE_CHUNK:
-            yield bytes(buffer[:FILE_CHUNK])
+            yield bytes(memoryview(buffer)[:FILE_CHUNK])
             del buffer[:FILE_CHUNK]
     if buffer:
         yield bytes(buffer)
 
 
-async def _pipeline(kernel: Kernel, requests: AsyncIterable[calls.Call[None]]) -> None:
-    """Send each call while the agent works on the one before. They arrive, and are served, in order."""
-    under_way: deque[asyncio.Task[None]] = deque()
+async def _reads(handle: int, size: int) -> AsyncIterator[calls.ReadFile]:
+    for _ in range(0, size, FILE_CHUNK):
+        yield calls.ReadFile(handle=handle)
+
+
+async def _pipeline(kernel: Kernel, requests: AsyncIterable[calls.Call[T]]) -> AsyncIterator[T]:
+    """Send each call while the agent works on those before. They arrive, and are answered, in order."""
+    under_way: deque[asyncio.Task[T]] = deque()
     try:
         async for request in requests:
             if len(under_way) == _PIPELINE_DEPTH:
-                await under_way.popleft()
+                yield await under_way.popleft()
             under_way.append(aio.spawn(kernel.call(request), logged=False))
         while under_way:
-            await under_way.popleft()
+            yield await under_way.popleft()
     finally:
         for call in under_way:
             call.cancel()

@@ -67,11 +67,8 @@ class Pool:
         return None
 
     def expect_more(self, template: Template) -> None:
-        """Called when a kernel has started. If no spare is like it, the oldest makes way for one."""
+        """Called when a kernel has started."""
         self._wanted_until, self._last_used = time.monotonic() + self._idle_period, template
-        is_missing = not any(_is_same_kind(spare.kernel.template, template) for spare in self._spares)
-        if not self._template and is_missing and self._spares and len(self) >= self._size:
-            aio.spawn(self._spares.popleft().kernel.remove())
         self._admission.changes.notify()
 
     async def close(self) -> None:
@@ -92,6 +89,12 @@ class Pool:
             and not self._admission.shortage(self._reservation)
         )
 
+    def _has_only_others(self) -> bool:
+        """Whether it is full, and none is like the last kernel. Then the oldest makes way."""
+        if self._template or not self._last_used or not 0 < self._size <= len(self):
+            return False
+        return not any(_is_same_kind(spare.kernel.template, self._last_used) for spare in self._ready())
+
     def _cold(self) -> ManagedKernel | None:
         return next((spare for spare in self._ready() if spare not in self._warm), None)
 
@@ -103,10 +106,14 @@ class Pool:
     async def _fill(self) -> None:
         left = self._wanted_until - time.monotonic()
         timeout = left if self._spares and left < math.inf else None
-        await self._admission.changes.until(lambda: self._wanted() or self._cold(), timeout)
+        await self._admission.changes.until(
+            lambda: self._wanted() or self._cold() or self._has_only_others(), timeout
+        )
         if time.monotonic() >= self._wanted_until:
             unwanted, self._spares = self._spares, deque()
             await asyncio.gather(*(spare.kernel.remove() for spare in unwanted))
+        elif self._has_only_others():
+            await self._spares.popleft().kernel.remove()
         elif self._wanted() and self._may_work(after=_HEAD_START if this_process.processors() <= 2 else 0):
             await self._add()
         elif (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from warmcell_guest.agent import system
+from warmcell_guest.agent import linux, system
 from warmcell_guest.agent.dispatch import serves
 from warmcell_guest.agent.doors import Doors
 from warmcell_guest.agent.fs import mount_points
@@ -112,6 +112,7 @@ class GuestHandlers:
 
     @serves(calls.DropCache)
     def drop_cache(self) -> None:
+        linux.free_buffers()
         self._platform.drop_cache()
 
     @serves(calls.FindHazards)

@@ -69,12 +69,6 @@ def page_out(process: int, start: int, end: int) -> None:
     _checked(_libc.syscall(process_madvise, process, vector, ctypes.c_size_t(1), reclaim, 0))
 
 
-def write_back(file: int) -> None:
-    """Wait until the file's pages are clean. Unlike fsync, this does not make the host flush its disk."""
-    wait_write_and_wait = 7
-    _checked(_libc.sync_file_range(file, ctypes.c_long(0), ctypes.c_long(0), wait_write_and_wait))
-
-
 def write_all(file: int, data: bytes, offset: int) -> None:
     written = 0
     while written < len(data):
@@ -128,6 +122,17 @@ def bring_up_loopback() -> None:
 
 def _prctl(option: int, *arguments: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])))
+
+
+def reuse_buffers() -> None:
+    """Have malloc keep a few MiB. Fresh memory for each piece of a file costs more than copying it."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    for option, value in ((arena_max, 1), (mmap_threshold, 4 << 20), (trim_threshold, 12 << 20)):
+        _libc.mallopt(option, value)
+
+
+def free_buffers() -> None:
+    _libc.malloc_trim(0)
 
 
 def hide_memory() -> None:

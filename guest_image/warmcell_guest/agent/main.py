@@ -15,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from warmcell_guest.agent import system
+from warmcell_guest.agent import linux, system
 from warmcell_guest.agent.dispatch import Dispatcher
 from warmcell_guest.agent.doors import Doors
 from warmcell_guest.agent.fs.files import FileAccess
@@ -52,7 +52,7 @@ class Agent:
         self._share = workspace.share
         self._port = platform.open_port()
         self._link = wire.Endpoint(host=False)
-        self._unwritten = b""
+        self._unwritten = memoryview(b"")
         self._processes = ProcessTable(platform.group)
         files = FileAccess(platform, workspace)
         packages = PackageHandlers(platform, workspace, files, self._workload)
@@ -162,7 +162,7 @@ class Agent:
         self._sockets[lane].send_multipart(parts, zmq.NOBLOCK)
 
     def _write(self) -> None:
-        while data := self._unwritten or self._link.data_to_send():
+        while data := self._unwritten or memoryview(self._link.data_to_send()):
             written = self._port.write(data)
             self._unwritten = data[written:]
             if not written:
@@ -240,6 +240,7 @@ def _platform(name: str, *arguments: str) -> Platform:
 
 
 def main(*arguments: str) -> None:
+    linux.reuse_buffers()
     Agent(_platform(*arguments)).run()
 
 

@@ -13,6 +13,7 @@ from warmcell_guest.shared.wire import TICKET_SIZE, VSOCK_ADMITTED, VSOCK_PORT
 
 _READ_SIZE = 1 << 18
 _MAX_CALLERS = 32
+_MOST_WRITTEN, _MAX_VECTOR = 1 << 15, 1024  # to a serial port
 
 
 class Port(abc.ABC):
@@ -26,7 +27,7 @@ class Port(abc.ABC):
     def read(self, descriptor: int) -> bytes:
         """What has come from the host, which may be nothing."""
 
-    def write(self, data: bytes) -> int:
+    def write(self, data: bytes | memoryview) -> int:
         """Write what there is room for, and say how much that was."""
         with contextlib.suppress(OSError):
             return 0 if self.stream is None else os.write(self.stream, data)
@@ -52,7 +53,7 @@ class PlainPort(Port):
 
 
 class SerialPort(PlainPort):
-    """Its driver gives one page for each read, but Linux makes as many reads as `readv` has buffers."""
+    """Its driver takes little in one call, but Linux makes as many calls as a vector has buffers."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(descriptor, descriptor)
@@ -65,6 +66,12 @@ class SerialPort(PlainPort):
             with contextlib.suppress(BlockingIOError):
                 return data + self._buffer[: os.readv(descriptor, self._pages)]
         return data
+
+    def write(self, data: bytes | memoryview) -> int:
+        pieces = [data[at : at + _MOST_WRITTEN] for at in range(0, len(data), _MOST_WRITTEN)]
+        with contextlib.suppress(OSError):
+            return os.writev(self.incoming, pieces[:_MAX_VECTOR])
+        return 0
 
 
 class VsockPort(Port):

@@ -31,6 +31,7 @@ from warmcell_guest.shared import streams
 VERSION = 2
 KIB, MIB = 1 << 10, 1 << 20
 CHUNK = 64 * KIB
+BATCH = 4 * CHUNK  # of frames, in one write
 WINDOW = 64  # frames that may be in flight on a lane, or waiting to be popped
 MAX_PARTS = 65_536
 FILE_CHUNK = MIB
@@ -154,17 +155,18 @@ class _Outbound:
         self.offset = 0  # into the first message
         self.credit = 0
 
-    def next_frame(self, lane: Lane) -> bytes:
+    def next_frame(self, lane: Lane) -> tuple[bytes, memoryview]:
+        """Its header and its payload."""
         message = self.messages[0]
-        chunk = message[self.offset : self.offset + CHUNK]
+        chunk = memoryview(message)[self.offset : self.offset + CHUNK]
         self.credit -= 1
         self.offset += len(chunk)
         if self.offset < len(message):
-            return frame(Kind.MORE, lane, chunk)
+            return HEADER.pack(Kind.MORE, lane, len(chunk)), chunk
         self.messages.popleft()
         self.frames -= _frames_in(len(message))
         self.offset = 0
-        return frame(Kind.LAST, lane, chunk)
+        return HEADER.pack(Kind.LAST, lane, len(chunk)), chunk
 
 
 class _Inbound:
@@ -245,19 +247,22 @@ class Endpoint:
         return bool(self._buffer) or any(lane.partial and lane.granted for lane in self._inbound.values())
 
     def data_to_send(self) -> bytes:
-        data, self._urgent = self._urgent, bytearray()
+        pieces: list[bytes | bytearray | memoryview] = [self._urgent]
+        size, self._urgent = len(self._urgent), bytearray()
         # Credit is given only here, so a peer that does not read gets none.
         if self.phase in (Phase.OPEN, Phase.DIALLING):
             for lane, inbound in self._inbound.items():
-                data += inbound.top_up(lane)
+                pieces.append(inbound.top_up(lane))
         if self.phase is Phase.OPEN:
             for lane, outbound in self._outbound.items():
-                while outbound.messages and outbound.credit and len(data) < CHUNK:
-                    data += outbound.next_frame(lane)
+                while outbound.messages and outbound.credit and size < BATCH:
+                    pieces += outbound.next_frame(lane)
+                    size += HEADER.size + len(pieces[-1])
             # Their turn comes even behind a lane that is never empty.
-            while len(data) < 2 * CHUNK and (payload := self.streams.next_payload()):
-                data += frame(Kind.STREAM, payload=payload)
-        return bytes(data)
+            while size < 2 * BATCH and (payload := self.streams.next_payload()):
+                pieces += HEADER.pack(Kind.STREAM, Lane.AGENT, len(payload)), payload
+                size += HEADER.size + len(payload)
+        return b"".join(pieces)
 
     def receive_data(self, data: bytes) -> None:
         """Take bytes from the connection. A bad header is refused before its payload is waited for."""

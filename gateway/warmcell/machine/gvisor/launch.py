@@ -31,7 +31,7 @@ NAME = "guest"  # of the one container
 
 _HOST_FACTS = {path: Path(path) for path in ("/proc/cpuinfo", "/proc/sys/vm/mmap_min_addr")}
 _OPTIONS = ("--network=none", "--app-huge-pages=false", "--traceback=single")
-_LINK_CAPACITY = MIB // 4  # system calls are dear in the guest, so an upload is quicker in fewer reads
+_LINK_CAPACITY = MIB // 4  # system calls are dear in the guest, so a file is quicker in fewer of them
 
 # The Sentry's descriptors. The jail's shell opens these, so that what is read-only is on a read-only mount.
 _OPENED = {ROOTFS: 3, MEMORY: 4, DISKS[0]: 5, DISKS[1]: 6, INITRD: 7}
@@ -80,7 +80,7 @@ async def launch(
         control = Control(folder, ours, theirs)
         gofer, their_gofer = jail.socket_pair(ours, theirs)
         from_host, to_guest = jail.pipe(theirs, ours, capacity=_LINK_CAPACITY)
-        from_guest, to_host = jail.pipe(ours, theirs)
+        from_guest, to_host = jail.pipe(ours, theirs, capacity=_LINK_CAPACITY)
         descriptors = {
             "specification": in_memory([(0, _specification(size, has_slots))], theirs),
             "control": control.listener.fileno(),

@@ -7,7 +7,6 @@ import stat
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from warmcell_guest.agent import linux
 from warmcell_guest.agent.fs import entries
 from warmcell_guest.agent.fs.safe_open import open_beneath, remove_tree
 from warmcell_guest.agent.fs.user_process import UserProcesses
@@ -73,7 +72,9 @@ class FileAccess:
 
     def publish(self, handle: int, path: str) -> None:
         """Give an upload its name, for good. A kill at any moment leaves the old file or the new."""
-        self._platform.prepare_to_publish(self._file(handle))
+        self._platform.prepare_to_publish(file := self._file(handle))
+        if (size := os.fstat(file).st_size) > _CACHED:
+            os.posix_fadvise(file, 0, size, os.POSIX_FADV_DONTNEED)
         # Closed under its new name, a file that is open for writing would have to be read again.
         readable = os.open(self._incoming(handle), os.O_RDONLY)
         os.close(self._open[handle])
@@ -166,5 +167,5 @@ class FileAccess:
 def _spare_the_cache(file: int, just_moved: int) -> None:
     position = os.lseek(file, 0, os.SEEK_CUR)
     if position // _CACHED > (position - just_moved) // _CACHED:
-        linux.write_back(file)
+        # It drops what has been written back, and starts on the rest, which the next time drops.
         os.posix_fadvise(file, 0, position, os.POSIX_FADV_DONTNEED)
