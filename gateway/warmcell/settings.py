@@ -248,7 +248,6 @@ class Settings:
         (), _sizes, "More sizes that a gateway's kernels may ask for, each MEMORY_MIB[xCPUS[xDISK_MIB]]."
     )
     given: frozenset[str] = frozenset()  # no setting, but the names of those that are not defaults
-    catalog_dir: Path | None = None  # no setting: the daemon's kernels use a catalog that is not beside them
 
     @property
     def state_folder(self) -> Path:
@@ -256,8 +255,9 @@ class Settings:
 
     @property
     def catalog_folder(self) -> Path:
-        """Where saved states and datasets are kept."""
-        return self.catalog_dir or self.state_folder / "catalog"
+        """Where saved states and datasets are kept. Named kernels use those of the default state folder."""
+        is_daemons = self.state_folder.parent == self.named_folder
+        return (self.home / "state" if is_daemons else self.state_folder) / "catalog"
 
     @property
     def named_folder(self) -> Path:

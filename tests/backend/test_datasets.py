@@ -148,7 +148,7 @@ async def test_a_file_that_a_cell_wrote_is_stored_once(manager):
 async def test_pages_that_gvisor_left_on_the_disk_are_authenticated(manager, template):
     if template.backend.name != "gvisor":
         pytest.skip("only gVisor's snapshot refers to its disk")
-    kernel = (await create(manager)).kernel
+    kernel = (managed := await create(manager)).kernel
     await run(kernel, WRITE_NOISE)
     await kernel.suspend()
     with (kernel.folder / "disk").open("r+b") as disk:
@@ -157,4 +157,10 @@ async def test_pages_that_gvisor_left_on_the_disk_are_authenticated(manager, tem
         with pytest.raises(IntegrityError, match="has changed since its kernel was suspended"):
             await kernel.resume()
         os.pwrite(disk.fileno(), original, 40 * MIB)
+    assert await value(kernel, "len(piece)") == MIB
+    checkpoint = await checkpoints.create(managed, "one")
+    with (kernel.folder / checkpoint.folder / "disk").open("r+b") as disk:
+        os.pwrite(disk.fileno(), bytes(MIB), 40 * MIB)
+    with pytest.raises(IntegrityError, match="has changed"):
+        await checkpoints.roll_back(managed, "one")
     assert await value(kernel, "len(piece)") == MIB

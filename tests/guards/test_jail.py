@@ -47,6 +47,17 @@ async def test_only_what_is_given_can_be_seen_and_only_some_of_it_written(tmp_pa
     assert [(tmp_path / name).read_text() for name in ("template", "disk")] == ["template ", "disk +\n"]
 
 
+async def test_a_sealed_file_can_be_read_and_neither_written_nor_made_unreadable():
+    with open(os.memfd_create("shared", os.MFD_ALLOW_SEALING), "wb", 0) as file:
+        file.write(b"shared ")
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+        script = "read -r word </memory; echo $word; echo + >>/memory; exec chmod 0 /memory"
+        _, log = await shell(script, sealed={"/memory": file.fileno()})
+    assert log.startswith("shared\n")
+    assert "write error: Operation not permitted" in log
+    assert "changing permissions of '/memory': Permission denied" in log
+
+
 async def test_the_log_is_bounded_and_escaped():
     _, log = await shell(r"for _ in {1..9}; do printf '%050000d' 0; done; printf '\e]0;title\a\rend'")
     assert log.endswith(r"0\x1b]0;title\x07\x0dend")

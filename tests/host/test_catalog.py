@@ -17,7 +17,9 @@ from warmcell._util.units import MIB
 from warmcell.catalog import catalog
 from warmcell.kernel import kernel as kernels
 from warmcell.kernel.execute import execute
+from warmcell.manager import checkpoints
 from warmcell.manager.durable_host import open_host
+from warmcell.models import NewFork
 from warmcell.sdk import folder_tar
 from warmcell.storage import pins
 
@@ -101,9 +103,7 @@ def test_a_gateway_lists_each_state_as_a_kernelspec(gateway):
     assert bob.http.post("/api/kernels", json={"name": spec["name"]}).status_code == 404
 
 
-def test_the_command_a_program_a_named_kernel_and_the_gateway_have_one_catalog(
-    serve, tmp_path, monkeypatch, folder
-):
+def test_the_command_a_program_and_the_gateway_have_one_catalog(serve, tmp_path, monkeypatch, folder):
     monkeypatch.setenv("WARMCELL_STATE_DIR", str(tmp_path / "state"))
     with serve(tmp_path) as gateway:
         Catalog().add_dataset("sales", folder)
@@ -180,6 +180,56 @@ async def test_they_count_towards_their_owners_quota_and_shared_memory_counts_on
         await add(manager, folder, "second")
 
 
+async def test_folders_count_too(open_manager, folder):
+    for number in range(300):
+        (folder / str(number)).mkdir()
+    async with open_manager() as manager:
+        assert (await add(manager, folder)).stored_bytes > MIB
+
+
+async def test_a_rollback_lets_go_of_the_memory_that_forks_shared(open_manager, fake):
+    async with open_manager() as manager:
+        await checkpoints.create(parent := await create(manager), "before")
+        fake.changed_bytes = 1 << 30
+        child = await manager.fork(parent, NewFork())
+        assert list(parent.kernel.folder.glob("base-*"))
+        await checkpoints.roll_back(parent, "before")
+        assert not list(parent.kernel.folder.glob("base-*"))
+
+        bundle = await manager.release(child)
+        next(bundle.folder.glob("base-*")).unlink()
+        with pytest.raises(errors.IntegrityError, match="copy the whole folder"):
+            await manager.adopt(bundle)
+
+
+async def test_a_dataset_is_kept_for_a_released_kernel_and_when_its_users_cannot_be_listed(
+    open_manager, folder, monkeypatch
+):
+    def listdir(path, real=os.listdir):
+        if path.name == "released":
+            raise OSError(errno.EACCES, "injected")
+        return real(path)
+
+    async with open_manager() as manager:
+        entry = await add(manager, folder)
+        bundle = await manager.release(await create(manager, datasets=["sales"]))
+        await manager.data.remove(entry)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "listdir", listdir)
+            manager.data.catalog.sweep()
+        await manager.remove(await manager.adopt(bundle))
+        assert os.listdir(manager.data.catalog.folder) == []
+
+
+def test_a_programs_kernel_keeps_a_dataset_that_is_removed(tmp_path, monkeypatch, folder):
+    monkeypatch.setenv("WARMCELL_STATE_DIR", str(tmp_path / "state"))
+    Catalog().add_dataset("sales", folder)
+    with Sandbox(datasets=["sales"]):
+        Catalog().remove_dataset("sales")
+        assert len(os.listdir(tmp_path / "state/catalog")) == 1
+    assert os.listdir(tmp_path / "state/catalog") == []
+
+
 async def test_an_owner_may_have_only_so_many(open_manager, folder, monkeypatch):
     monkeypatch.setattr(catalog, "MAX_NAMES", 1)
     async with open_manager() as manager:
@@ -231,7 +281,7 @@ async def test_a_failure_or_a_kill_at_any_step_of_a_save_leaves_one_whole_versio
     settings, tmp_path, fake, monkeypatch
 ):
     async def x_of_the_state(manager):
-        assert not list(manager.data.catalog.folder.glob("*.partial"))
+        assert len(os.listdir(manager.data.catalog.folder)) == 1
         found = await value((child := await create(manager, start_from="loaded")).kernel, "x")
         await manager.remove(child)
         return found

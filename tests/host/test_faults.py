@@ -10,6 +10,7 @@ import dataclasses
 import errno
 import gc
 import io
+import logging
 import os
 import random
 import shutil
@@ -83,10 +84,11 @@ CASES = [
 
 
 @pytest.fixture
-async def scene(settings, tmp_path, monkeypatch):
+async def scene(settings, tmp_path, monkeypatch, caplog):
     """Opens a host on a new copy of one state folder, whose kernel is `BEFORE`."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(kernel_process, "_RECONNECT_DELAY", 0)
+    caplog.set_level(logging.CRITICAL)  # a record would keep its error's frames, and all that they hold
     async with open_host(tmp_path / "original", settings) as manager:
         managed = await create(manager)
         await run(managed.kernel, SET.format(1))

@@ -19,7 +19,7 @@ from click.testing import CliRunner
 
 import fake as fake_backend
 from helpers import DEADLINE, create, is_alive, until, wait_for
-from warmcell import AsyncSandbox, Sandbox, errors
+from warmcell import AsyncSandbox, Catalog, Sandbox, errors
 from warmcell.cli import main
 from warmcell.jupyter import bridged
 from warmcell.manager import sizes
@@ -46,6 +46,19 @@ def where(request):
     yield where
     for model in Sandbox.list(**where):
         Sandbox.connect(model.id, **where).close()
+
+
+def test_a_named_kernel_keeps_its_dataset_and_can_be_saved(where, tmp_path):
+    catalog = Catalog(**where)
+    catalog.add_dataset("sales", tmp_path)
+    with Sandbox.named("reader", datasets=["sales"], **where) as box:
+        catalog.remove_dataset("sales")
+    assert box.run("__import__('os').listdir(datasets['sales'])").text == "[]"
+    box.save("read")
+    catalog.remove_state("read")
+    if not where:
+        with pytest.raises(errors.InvalidInput, match="leave `state_dir` unset"):
+            Sandbox.named("other", datasets=["sales"], state_dir=tmp_path)
 
 
 @contextlib.contextmanager

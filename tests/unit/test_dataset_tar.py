@@ -31,6 +31,14 @@ def tar_of(*members):
     return archive.getvalue()
 
 
+def with_headers(own, content, of_all=None):
+    archive, member = io.BytesIO(), tarfile.TarInfo("a")
+    member.pax_headers, member.size = own, len(content)
+    with tarfile.open(fileobj=archive, mode="w", pax_headers=of_all) as writer:
+        writer.addfile(member, io.BytesIO(content))
+    return archive.getvalue()
+
+
 def unpacked(content, folder):
     (folder / "tar").write_bytes(content)
     totals = tar.measure(folder / "tar")
@@ -74,6 +82,7 @@ def test_what_a_folder_may_not_have(tmp_path, make, complaint):
 
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
+SPARSE = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}
 TWO = tar_of(("a", FILE, ""), ("b", FILE, ""))
 
 
@@ -85,6 +94,8 @@ TWO = tar_of(("a", FILE, ""), ("b", FILE, ""))
         (TWO[:1024], "cut short"),
         (TWO[:1024] + b"junk" * 1000, "damaged"),
         (tar_of(("a" * (2 << 20), FILE, "")), "header that is too large"),
+        (with_headers(SPARSE, b"100000\n" + b"1\n" * 200_000), "header that is too large"),
+        (with_headers({}, b"", {f"key{n}": "" for n in range(100)}), "too many global headers"),
         (tar_of(("../a", FILE, "")), "outside the dataset"),
         (tar_of(("/a", FILE, "")), "outside the dataset"),
         (tar_of(("a", HARD, "../tar")), "outside the dataset"),

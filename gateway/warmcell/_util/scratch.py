@@ -71,6 +71,7 @@ def locked(path: Path, operation: int = fcntl.LOCK_EX) -> Iterator[None]:
         fcntl.flock(descriptor, operation)
         yield
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child of `os.fork` may have a copy
         os.close(descriptor)
 
 

@@ -160,10 +160,8 @@ def _stored_records(file: BinaryIO) -> Iterator[bytes]:
 
 
 def _uncache(file: BinaryIO) -> None:
-    """The page cache would otherwise take as much memory as the suspend is to free.
-
-    This drops the pages that have reached the disk, and starts to write the rest.
-    """
+    """The page cache would otherwise take as much memory as the suspend is to free."""
+    os.fdatasync(file.fileno())
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 

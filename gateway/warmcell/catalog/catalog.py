@@ -8,7 +8,7 @@
 A kernel or a saved state that needs an entry has an empty file `needs-ID` in its own folder. So the need is
 copied, moved and deleted with that folder, and shows even if nothing else there can be read.
 
-The methods here block.
+The methods here block, but for `staging`.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from warmcell._util import scratch
+from warmcell._util import aio, scratch
 from warmcell.bundle import layout
 from warmcell.catalog import entries
 from warmcell.catalog.entries import Entry
@@ -84,27 +84,34 @@ class Catalog:
         with self._locked():
             for id in ids:
                 if not (self.folder / id).exists():
-                    raise NotFound(f"{self.folder / id} has been removed meanwhile; try again")
+                    raise NotFound("a saved state or a dataset was removed or replaced meanwhile; try again")
                 (user / f"needs-{id}").touch()
 
     def let_go(self, id: str, user: Path) -> None:
         (user / f"needs-{id}").unlink(missing_ok=True)
 
-    @contextlib.contextmanager
-    def staging(self) -> Iterator[Path]:
-        """A folder for a new entry, whose id is its stem. Unless it is published, `sweep` then removes it."""
-        folder = self.folder / f"{secrets.token_hex(16)}{_PARTIAL}"
-        with contextlib.ExitStack() as stack:
+    @contextlib.asynccontextmanager
+    async def staging(self) -> AsyncIterator[Path]:
+        """A folder for a new entry, whose id is its stem. It is deleted, unless the block publishes it."""
+
+        def make() -> None:
             with self._locked():
                 folder.mkdir(mode=0o700)
-                stack.enter_context(scratch.locked(folder))
-            yield folder
+                lock.enter_context(scratch.locked(folder))
+
+        folder = self.folder / f"{secrets.token_hex(16)}{_PARTIAL}"
+        try:
+            with contextlib.ExitStack() as lock:
+                await aio.in_thread(make)
+                yield folder
+        finally:
+            await aio.in_thread(self.sweep)
 
     def require_room(self, kind: Kind, owner: str, name: str) -> None:
         if sum(one.owner == owner and one.name != name for one in self.named(kind)) >= MAX_NAMES:
             raise LimitExceeded(f"an owner may have {MAX_NAMES} {NOUNS[kind]}s; remove one first", kind)
 
-    def publish(self, staging: Path, entry: Entry, *, by_admin: bool) -> None:
+    def publish(self, staging: Path, entry: Entry, by_admin: bool) -> None:
         """Give an entry its name. Only an admin's stays shared, since others would run what it holds."""
         entries.write(staging, entry)
         layout.sync_files(staging)
@@ -147,7 +154,11 @@ class Catalog:
     def _take_garbage(self) -> tuple[Path, contextlib.ExitStack] | None:
         """A folder to delete, and a lock on it."""
         with self._locked():
-            for entry in self.all():
+            found = self.all()
+            newest = {(one.kind, one.owner, one.name): one for one in found if not self._has(one, _REMOVED)}
+            for entry in found:
+                if newest.get((entry.kind, entry.owner, entry.name), entry) is not entry:
+                    _mark(self.folder / entry.id, _REMOVED)  # a kill may have cut its replacement short
                 if self._has(entry, _REMOVED) and not self._is_needed(entry):
                     (self.folder / entry.id).rename(self.folder / f"{entry.id}{_PARTIAL}")
             for folder in self.folder.glob(f"*{_PARTIAL}"):
@@ -158,7 +169,7 @@ class Catalog:
         return None
 
     def _is_needed(self, entry: Entry) -> bool:
-        return any(any(root.glob(f"{pattern}/needs-{entry.id}")) for root, pattern in self._users)
+        return any(_exists(root, [*pattern.split("/"), f"needs-{entry.id}"]) for root, pattern in self._users)
 
     def _versions(self, entry: Entry) -> list[Entry]:
         name = entry.kind, entry.owner, entry.name
@@ -182,5 +193,17 @@ class Catalog:
 
 
 def _mark(folder: Path, name: str) -> None:
-    (folder / name).touch()
-    layout.sync(folder)
+    if not (folder / name).exists():
+        (folder / name).touch()
+        layout.sync(folder)
+
+
+def _exists(root: Path, pattern: list[str]) -> bool:
+    """Whether any path fits, where `*` is any name. `glob` takes an unreadable folder as empty."""
+    try:
+        if not pattern:
+            return bool(root.lstat())
+        names = os.listdir(root) if pattern[0] == "*" else pattern[:1]
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return any(_exists(root / name, pattern[1:]) for name in names)

@@ -4,14 +4,16 @@ It is stored in the format of the backend that was set when it was added. If ano
 that one's format is made beside it.
 """
 
+import asyncio
 import logging
 import os
+import weakref
 from pathlib import Path
 
 from warmcell._util import aio
 from warmcell.bundle import folders
 from warmcell.catalog.catalog import Catalog
-from warmcell.errors import IntegrityError, is_shortage
+from warmcell.errors import IntegrityError
 from warmcell.image import toolchain
 from warmcell.machine import registry
 from warmcell.machine.base import DatasetFormat
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 IMAGE: DatasetFormat = "image"
 TREE: DatasetFormat = "tree"
+
+_converting: weakref.WeakValueDictionary[Path, asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 def format_for(settings: Settings) -> DatasetFormat:
@@ -42,18 +46,17 @@ async def path(catalog: Catalog, home: Path, id: str, name: str, format: Dataset
         return wanted
     if not other.exists():
         raise IntegrityError(f"the dataset {name!r} is missing from {wanted.parent}; put that folder back")
-    log.warning("the dataset %s was added for another backend, so a second copy is being made", name)
-    try:
-        with catalog.staging() as staging:
-            await _convert(home, other, staging / format)
-            await aio.in_thread(os.sync)
-            try:
-                (staging / format).rename(wanted)
-            except OSError as error:  # unless another kernel's start has made it meanwhile
-                if is_shortage(error) or not wanted.exists():
-                    raise
-    finally:
-        await aio.in_thread(catalog.sweep)
+    async with _converting.setdefault(wanted, asyncio.Lock()):
+        if not wanted.exists():
+            log.warning("the dataset %s was added for another backend, so a second copy is being made", name)
+            async with catalog.staging() as staging:
+                await _convert(home, other, staging / format)
+                await aio.in_thread(os.sync)
+                try:
+                    (staging / format).rename(wanted)
+                except OSError:  # unless another process has made it meanwhile
+                    if not wanted.exists():
+                        raise
     return wanted
 
 

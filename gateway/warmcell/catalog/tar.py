@@ -7,7 +7,7 @@ import shutil
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from warmcell._util.sparse import PAGE
 from warmcell._util.units import MIB
@@ -16,7 +16,8 @@ from warmcell.protocol.catalog import MAX_DATASET_BYTES, MAX_DATASET_ENTRIES
 
 MAX_DEPTH, MAX_PATH, MAX_NAME = 64, 1024, 255
 
-_MAX_READ = MIB  # tarfile reads an extended header whole, whatever size it claims
+_MAX_HEADERS = 16 * 1024  # bytes, for one member
+_MAX_GLOBAL_HEADERS = 16  # each is applied to every member again
 _LAST_TIME = 1 << 33
 
 
@@ -27,9 +28,14 @@ class Totals(NamedTuple):
 
 
 class _BoundedFile(io.FileIO):
+    """tarfile parses all of a member's headers, whatever they claim, before we can refuse it."""
+
+    allowance = _MAX_HEADERS  # what may be read until it is set again
+
     def read(self, size: int | None = -1, /) -> bytes:
-        if size is None or not 0 <= size <= _MAX_READ:
+        if size is None or not 0 <= size <= self.allowance:
             raise tarfile.ReadError("it has a header that is too large")
+        self.allowance -= size
         return super().read(size)
 
 
@@ -83,14 +89,19 @@ def _opened(archive: Path) -> Iterator[tarfile.TarFile]:
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tuple[tarfile.TarInfo, tuple[str, ...]]]:
+    file = cast(_BoundedFile, tar.fileobj)
     while member := tar.next():
         vars(tar)["members"].clear()  # or it would keep them all
+        if len(tar.pax_headers) > _MAX_GLOBAL_HEADERS:
+            raise tarfile.ReadError("it has too many global headers")
         is_plain = member.isreg() and not member.issparse()
         if not (is_plain or member.isdir() or member.issym() or member.islnk()) or member.size < 0:
             raise InvalidInput(f"{member.name[:200]!r} is not a plain file, a folder or a link; leave it out")
         if member.issym() and not 0 < len(os.fsencode(member.linkname)) <= MAX_PATH:
             raise InvalidInput(f"the link {member.name[:200]!r} must have a target of 1 to {MAX_PATH} bytes")
+        file.allowance = member.size
         yield member, _parts(member.name)
+        file.allowance = _MAX_HEADERS
 
 
 def _parts(name: str) -> tuple[str, ...]:
@@ -129,7 +140,7 @@ def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> None:
     content = tar.extractfile(member)
     assert content is not None
     with content, path.open("xb") as file:
-        shutil.copyfileobj(content, file, _MAX_READ)
+        shutil.copyfileobj(content, file, MIB)
     path.chmod(0o555 if member.mode & 0o100 else 0o444)
     modified = member.mtime if 0 <= member.mtime < _LAST_TIME else 0
     os.utime(path, (modified, modified))

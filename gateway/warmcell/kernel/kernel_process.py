@@ -179,7 +179,10 @@ class KernelProcess:
         await self.storage.discard_unused_bases()
 
     async def copy_to(self, folder: Path, key: DataKey, renewal: Renewal) -> SnapshotInfo:
-        """Write a suspended copy into `folder`, for the kernel that has `key`. This process goes on."""
+        """Write a suspended copy into `folder`, for the kernel that has `key`.
+
+        This process goes on; after a fork, perhaps in a new machine that shares its memory with the copy.
+        """
         async with contextlib.AsyncExitStack() as stack:
             state: MachineState
             if self.snapshot:
@@ -206,6 +209,7 @@ class KernelProcess:
         """Finish moving a rollback's files into place."""
         if self.snapshot:
             await aio.in_thread(layout.install, self.snapshot, self._folder)
+            await self.storage.discard_unused_bases()
 
     async def flush(self, timeout: float | None = None) -> None:
         """Bring the disk up to date. Rather than wait for room on the host's disk, this fails."""

@@ -120,7 +120,13 @@ class Storage:
         file = self._file(folder, key.kernel_id, key.derive, salt)
         size = await aio.in_thread(file.write, MachineState(state.devices, counted(state.pages)), unsent)
         return SnapshotInfo(
-            *(self._template.id, salt, size, self.used_disk, "", {}, {}),
+            template=self._template.id,
+            salt=salt,
+            size=size,
+            used_disk=self.used_disk,
+            session="",
+            pending={},
+            comms={},
             disk_sizes=disk_sizes,
             has_data_key=True,
             base=base.seal(key) if base else None,
@@ -141,15 +147,15 @@ class Storage:
         self._require_template(snapshot)
         await self._template.verify()
         await aio.in_thread(layout.check_disks, snapshot, folder)
-        await aio.in_thread(self._stored(folder, snapshot).verify)
+        disks, backend = _disks_in(folder, snapshot.used_disk), self._template.backend
+        with contextlib.closing(await aio.in_thread(self._stored(folder, snapshot).read)) as contents:
+            await aio.in_thread(backend.check, self._template.size, disks, contents)
         if snapshot.base:
             await aio.in_thread(Base.unseal(snapshot.base, self._key).file(folder, self._template.id).verify)
 
     @property
     def _disks(self) -> tuple[Path, Path]:
-        """Both disks, in the guest's order. Its Workspace says why there are two."""
-        disk, second = self._folder / DISK, self._folder / SECOND_DISK
-        return (second, disk) if self.used_disk else (disk, second)
+        return _disks_in(self._folder, self.used_disk)
 
     def _require_template(self, snapshot: SnapshotInfo) -> None:
         if snapshot.template != self._template.id:
@@ -169,3 +175,9 @@ class Storage:
         from warmcell.bundle.snapshot_file import SnapshotFile  # its ciphers would slow every start
 
         return SnapshotFile(layout.snapshot_path(folder, salt), derive, kernel_id, self._template.id, salt)
+
+
+def _disks_in(folder: Path, used_disk: bool) -> tuple[Path, Path]:
+    """Both disks, in the guest's order. Its Workspace says why there are two."""
+    disk, second = folder / DISK, folder / SECOND_DISK
+    return (second, disk) if used_disk else (disk, second)

@@ -253,5 +253,10 @@ class Backend(abc.ABC):
     async def restore(self, hardware: Hardware, state: MachineState) -> Machine:
         """A machine that is stopped: no guest code runs, and no disk changes, until `proceed`."""
 
+    def check(self, size: Size, disks: tuple[Path, Path], state: MachineState) -> None:
+        """Read all of a stored state, for the IntegrityError that a `restore` would meet. Blocking."""
+        for _ in state.pages:
+            pass
+
     def describe(self) -> dict[str, str]:
         return {"backend": self.name, "accelerator": self.accelerator, "transport": self.transport}

@@ -97,7 +97,11 @@ class Jail:
                 to_bwrap = ours.enter_context(open(options_pipe, "wb"))
                 os.write(
                     rules_end,
-                    seccomp.program(pretend_chown=confinement.installer, allow_ptrace=confinement.may_trace),
+                    seccomp.program(
+                        pretend_chown=confinement.installer,
+                        allow_ptrace=confinement.may_trace,
+                        refuse_chmod=bool(confinement.sealed),  # no seal covers a file's mode
+                    ),
                 )
                 options = ["--info-fd", str(info_end), "--seccomp", str(rules)]
                 options += ["--userns-block-fd" if _is_root() else "--block-fd", str(gate_end)]

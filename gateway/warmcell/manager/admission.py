@@ -2,6 +2,7 @@
 
 A running VM counts with all that it may come to use: its memory, and on disk a full /workspace and a
 snapshot that does not compress. So a limit holds whatever kernels do, and never stops a suspend.
+The memory of a base snapshot, which VMs share, is not counted.
 Room is made by suspending whichever kernel has been idle the longest.
 """
 

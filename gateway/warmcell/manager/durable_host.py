@@ -102,7 +102,9 @@ class DurableHost(HostKernels):
             )
         if self._store.folder_of(record.id).exists():
             raise InvalidInput(f"this host already has kernel {record.id}")
-        if record.snapshot and not layout.has_snapshot(record.snapshot, bundle.folder):
+        snapshot = record.snapshot
+        lacks_base = snapshot and snapshot.base and not any(bundle.folder.rglob(f"base-{snapshot.base.id}"))
+        if lacks_base or (snapshot and not layout.has_snapshot(snapshot, bundle.folder)):
             raise IntegrityError(f"{bundle.folder} lacks its snapshot; copy the whole folder")
 
         for name, id in record.datasets.items():

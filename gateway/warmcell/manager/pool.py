@@ -109,16 +109,16 @@ class Pool:
         await self._admission.changes.until(
             lambda: self._wanted() or self._cold() or self._has_only_others(), timeout
         )
+        head_start = _HEAD_START if this_process.processors() <= 2 else 0
+        may_warm_up = not self._wanted() and self._may_work(after=_QUIET_PERIOD, share=0.5)
         if time.monotonic() >= self._wanted_until:
             unwanted, self._spares = self._spares, deque()
             await asyncio.gather(*(spare.kernel.remove() for spare in unwanted))
         elif self._has_only_others():
             await self._spares.popleft().kernel.remove()
-        elif self._wanted() and self._may_work(after=_HEAD_START if this_process.processors() <= 2 else 0):
+        elif self._wanted() and self._may_work(after=head_start):
             await self._add()
-        elif (
-            not self._wanted() and (spare := self._cold()) and self._may_work(after=_QUIET_PERIOD, share=0.5)
-        ):
+        elif may_warm_up and (spare := self._cold()):
             await self._warm_up(spare)
         else:
             await asyncio.sleep(0.05)

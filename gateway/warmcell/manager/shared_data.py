@@ -57,13 +57,13 @@ class SharedData:
         """A saved state has its own datasets, in the versions that it had."""
 
         def choose() -> Choice:
-            state = self.catalog.find("states", owner, wanted.start_from) if wanted.start_from else None
-            chosen = dict(state.state.datasets) if state and state.state else {}
+            entry = self.catalog.find("states", owner, wanted.start_from) if wanted.start_from else None
+            chosen = dict(entry.state.datasets) if entry and entry.state else {}
             for name in wanted.datasets:
                 chosen[name] = chosen.get(name) or self.catalog.find("datasets", owner, name).id
             if len(chosen) > SLOTS:
                 raise InvalidInput(f"a kernel may have {SLOTS} datasets, with those of its saved state")
-            return Choice(state, chosen)
+            return Choice(entry, chosen)
 
         owner = self.owner_for(owner)
         return await aio.in_thread(choose) if wanted.start_from or wanted.datasets else Choice(None, {})
@@ -96,6 +96,11 @@ class SharedData:
         try:
             yield self._open(entry)
             self._keep_unpacked(entry.id, managed.kernel.shared_memory)
+        except IntegrityError as error:
+            cause = str(error).partition(". Put the original back")[0]
+            raise IntegrityError(
+                f"the saved state {entry.name!r} cannot start: {cause}. Save it again"
+            ) from error
         finally:
             self.catalog.let_go(entry.id, folder)
 
@@ -127,7 +132,11 @@ class SharedData:
                     warnings=_warnings(hazards, template),
                 )
                 await aio.in_thread(pins.pin, home, folder.with_suffix(""), template.paths)
-                return await self._publish(folder, owner, name, by_admin, state=details)
+                entry = Entry(
+                    folder.stem, owner, name, time.time(), sparse.stored_bytes(folder), state=details
+                )
+                await aio.in_thread(self.catalog.publish, folder, entry, by_admin)
+                return entry
 
     async def add_dataset(
         self, owner: str, name: str, tar: AsyncIterable[bytes], settings: Settings, *, by_admin: bool
@@ -148,11 +157,16 @@ class SharedData:
                 await aio.in_thread(archive.unlink)
                 await datasets.finish(folder, settings)
                 details = DatasetDetails(totals.files, totals.size_bytes)
-                return await self._publish(folder, owner, name, by_admin, dataset=details)
+                is_tree = (folder / datasets.TREE).exists()
+                size = totals.disk_bytes if is_tree else sparse.stored_bytes(folder)
+                entry = Entry(folder.stem, owner, name, time.time(), size, dataset=details)
+                await aio.in_thread(self.catalog.publish, folder, entry, by_admin)
+                return entry
 
     async def remove(self, entry: Entry) -> None:
         await aio.in_thread(self.catalog.remove, entry)
-        await self._sweep()
+        await aio.in_thread(self.catalog.sweep)
+        self._forget_deleted()
 
     def close(self) -> None:
         for id in list(self._recent):
@@ -161,39 +175,19 @@ class SharedData:
     @contextlib.asynccontextmanager
     async def _staging(self) -> AsyncIterator[Path]:
         try:
-            with self.catalog.staging() as folder:
+            async with self.catalog.staging() as folder:
                 yield folder
         finally:
-            await self._sweep()
+            self._forget_deleted()
 
-    async def _publish(
-        self,
-        folder: Path,
-        owner: str,
-        name: str,
-        by_admin: bool,
-        state: StateDetails | None = None,
-        dataset: DatasetDetails | None = None,
-    ) -> Entry:
-        def publish() -> Entry:
-            entry = Entry(folder.stem, owner, name, time.time(), sparse.stored_bytes(folder), state, dataset)
-            self.catalog.publish(folder, entry, by_admin=by_admin)
-            return entry
-
-        return await aio.in_thread(publish)
-
-    async def _sweep(self) -> None:
-        await aio.in_thread(self.catalog.sweep)
+    def _forget_deleted(self) -> None:
         for id in [id for id in self._recent if not (self.catalog.folder / id).exists()]:
             self._forget(id)
 
     def _open(self, entry: Entry) -> SavedState:
         state = entry.state
         assert state is not None
-        try:
-            base = Base(DataKey.unwrap(self._settings.home, state.base_id, state.key), state.base_bytes)
-        except IntegrityError as error:
-            raise IntegrityError(f"the saved state {entry.name!r} is refused: {error}") from error
+        base = Base(DataKey.unwrap(self._settings.home, state.base_id, state.key), state.base_bytes)
         return SavedState(self.catalog.folder / entry.id, state.template, base, state.used_disk, state.comms)
 
     def _keep_unpacked(self, id: str, memory: SharedMemory | None) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from warmcell._util import scratch
+from warmcell.errors import InvalidInput
 from warmcell.models import KernelModel
 from warmcell.server import app, process
 from warmcell.server.kernels import Creator
@@ -32,8 +33,13 @@ class Named(Creator):
     )
     async def post(self) -> None:
         request = self.body(protocol.NewNamedKernel)
-        service = self.gateway.service_for(self.caller, Settings.from_export(request.settings))
-        await self.create(service, request.wanted)
+        settings, wanted, ours = Settings.from_export(request.settings), request.wanted, self.gateway.settings
+        if (wanted.datasets or wanted.start_from) and settings.catalog_folder != ours.catalog_folder:
+            raise InvalidInput(
+                f"a named kernel with no gateway has the states and datasets in {ours.catalog_folder}; "
+                "leave `state_dir` unset, and add them there"
+            )
+        await self.create(self.gateway.service_for(self.caller, settings), wanted)
 
 
 def detach() -> None:
@@ -49,9 +55,7 @@ async def serve(first_callers: Settings) -> None:
     settings = dataclasses.replace(
         first_callers, idle_suspend=0, suspended_ttl=0, max_lifetime=0, pip_allow=()
     )
-    settings = dataclasses.replace(
-        settings, state_dir=folder / protocol.STATE, catalog_dir=settings.catalog_folder, base_path="", pool=0
-    )
+    settings = dataclasses.replace(settings, state_dir=folder / protocol.STATE, base_path="", pool=0)
 
     process.tune()
     loop, stopping = asyncio.get_running_loop(), asyncio.Event()

@@ -23,6 +23,7 @@ _SECRET_VALUE = re.compile(
     r"sk-[\w-]{20}|AKIA[0-9A-Z]{16}|gh[pos]_\w{20}|xox[bp]-|-----BEGIN [A-Z ]*PRIVATE KEY|\w+://[^/\s:]+:[^/\s@]+@"
 )
 _MAX_NAMES, _MAX_NAME, _MAX_DEPTH = 20, 200, 6
+_MAX_LEVEL = 200_000  # objects. The user's data may have many more
 
 
 def secrets(namespace: dict[str, Any], modules: list[str]) -> None:
@@ -90,7 +91,9 @@ def _names(wanted: list[object], prefix: str, namespace: dict[str, Any]) -> list
                     names[id(value)] = name.removesuffix(".bit_generator")[:_MAX_NAME]
             if all(names.values()):
                 break
-            level = [one for name, value in level for one in _members(name, value) if id(one[1]) not in seen]
+            members = (one for name, value in level for one in _members(name, value))
+            leading_on = (one for one in members if gc.is_tracked(one[1]) and id(one[1]) not in seen)
+            level = list(itertools.islice(leading_on, _MAX_LEVEL))
     return sorted({names[id(found)] or f"an unnamed {type(found).__name__}" for found in wanted})
 
 

@@ -26,6 +26,10 @@ FORBIDDEN = {
     "open_by_handle_at": 304,
 }  # fmt: skip
 _CHOWN = {"chown": 92, "fchown": 93, "lchown": 94, "fchownat": 260}
+_CHMOD = {  # an ACL, which is an extended attribute, sets a mode too
+    "chmod": 90, "fchmod": 91, "fchmodat": 268, "fchmodat2": 452,
+    "setxattr": 188, "lsetxattr": 189, "fsetxattr": 190, "setxattrat": 463,
+}  # fmt: skip
 _SOCKET, _CLONE, _CLONE3 = 41, 56, 435
 _AF_VSOCK = 40
 _NEW_NAMESPACE_FLAGS = 0x7E020000
@@ -55,7 +59,7 @@ def _refuse_by_argument(number: int, test: int, value: int) -> bytes:
     )
 
 
-def program(*, pretend_chown: bool = False, allow_ptrace: bool = False) -> bytes:
+def program(*, pretend_chown: bool = False, allow_ptrace: bool = False, refuse_chmod: bool = False) -> bytes:
     """The filter. With `pretend_chown`, dpkg can run in a namespace that has only one user."""
     return b"".join(
         [
@@ -66,6 +70,7 @@ def program(*, pretend_chown: bool = False, allow_ptrace: bool = False) -> bytes
             _op(_LOAD, _NUMBER),
             _op(_IF_ANY_BIT, _X32_BIT, skip_if_false=1),
             _op(_RETURN, _ERRNO | errno.ENOSYS),
+            _answer(_CHMOD.values() if refuse_chmod else [], REFUSED),
             # Only for speed: gVisor runs the filter on 2,000 numbers for each thread that it restores.
             _op(_IF_OVER, max(_CLONE3, *FORBIDDEN.values(), *_CHOWN.values()), skip_if_false=1),
             _op(_RETURN, _ALLOW),

@@ -219,6 +219,12 @@ class Gvisor(Backend):
         """/workspace is in a file of its own, twice on the disk while that is updated, and in a snapshot."""
         return size.memory_mib + 4 * size.disk_mib
 
+    def check(self, size: Size, disks: tuple[Path, Path], state: MachineState) -> None:
+        layout = Layout.of(size)
+        with contextlib.ExitStack() as stack:
+            only_list = (extent for extent in state.pages if extent[0] >= layout.left_out)
+            disk_pages.check(save_restore.in_memory(only_list, stack), layout, disks)
+
     async def boot(self, hardware: Hardware, initrd: Path) -> Machine:
         for path in (hardware.memory, *hardware.disks):
             path.chmod(0o600)  # the guest keeps these modes, and anyone there can try a file through /proc

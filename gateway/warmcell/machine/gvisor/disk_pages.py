@@ -12,7 +12,7 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -26,7 +26,10 @@ _STRIDE = 8 * PAGE  # between the pages of a disk that are looked for. The rest 
 _MAX_INDEX = 32 * MIB
 _LENGTH = 8
 
-_Place = tuple[int, int]  # a disk's number, and an offset in it
+
+class _Place(NamedTuple):
+    disk: int  # its number
+    offset: int
 
 
 class _Run(msgspec.Struct, array_like=True):
@@ -58,11 +61,11 @@ def leave_out(checkpoint: Iterable[Extent], layout: Layout, disks: Sequence[Path
         samples = _samples(files, layout.span // _STRIDE)
         runs, digest = [], hashlib.sha256()
         for position, data in checkpoint:
-            kept = at = 0
+            kept = at = 0  # in `data`: where what is not yet yielded begins, and where we are looking
             while samples and position < layout.span and at < len(data):
                 at += -(position + at) % PAGE
                 place = samples.get(zlib.crc32(data[at : at + PAGE]))
-                if not place or not (length := _common_length(data[at:], files[place[0]], place[1])):
+                if not place or not (length := _common_length(data[at:], files[place.disk], place.offset)):
                     at += PAGE
                     continue
                 if kept < at:
@@ -80,18 +83,29 @@ def leave_out(checkpoint: Iterable[Extent], layout: Layout, disks: Sequence[Path
 
 
 def put_back(checkpoint: int, layout: Layout, disks: Sequence[Path]) -> None:
+    for position, data in _left_out(checkpoint, layout, disks):
+        os.pwrite(checkpoint, data, position)
+
+
+def check(checkpoint: int, layout: Layout, disks: Sequence[Path]) -> None:
+    for _ in _left_out(checkpoint, layout, disks):
+        pass
+
+
+def _left_out(checkpoint: int, layout: Layout, disks: Sequence[Path]) -> Iterator[Extent]:
     if not (length := int.from_bytes(os.pread(checkpoint, _LENGTH, layout.left_out))):
         return
     listed = msgspec.msgpack.decode(os.pread(checkpoint, length, layout.left_out + _LENGTH), type=_List)
     digest = hashlib.sha256()
     with _opened(disks) as files:
         for run in listed.runs:
-            data = os.pread(files[run.place[0]], run.length, run.place[1])
+            data = os.pread(files[run.place.disk], run.length, run.place.offset)
             digest.update(data)
-            os.pwrite(checkpoint, data, run.position)
+            yield run.position, data
     if digest.digest() != listed.sha256:
         raise IntegrityError(
-            f"a disk in {disks[0].parent} has changed since its kernel was suspended; put the original back"
+            f"a disk in {disks[0].parent} has changed since its kernel was suspended. "
+            "Put the original back, or restart the kernel"
         )
 
 
@@ -112,7 +126,7 @@ def _samples(disks: Sequence[int], most: int) -> dict[int, _Place]:
     samples: dict[int, _Place] = {}
     with contextlib.suppress(OSError, OverflowError, ValueError, RecursionError, msgspec.DecodeError):
         for (number, at), _ in zip(places, range(most), strict=False):
-            samples.setdefault(zlib.crc32(os.pread(disks[number], PAGE, at)), (number, at))
+            samples.setdefault(zlib.crc32(os.pread(disks[number], PAGE, at)), _Place(number, at))
     return samples
 
 

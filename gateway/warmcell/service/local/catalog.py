@@ -52,6 +52,7 @@ class LocalCatalog(CatalogService):
         if not self._is_admin and owner not in (None, self._owner):
             raise Forbidden("only an admin can name another owner")
         entry = await aio.in_thread(self._catalog.find, kind, owner or self._owner, name)
-        if entry.owner != (owner or self._owner) and (owner or not self._is_admin):
+        takes_any_shared = self._is_admin and not owner
+        if entry.owner != (owner or self._owner) and not takes_any_shared:
             raise Forbidden(f"the {NOUNS[kind]} {name!r} is {entry.owner}'s, and is only shared")
         return entry
