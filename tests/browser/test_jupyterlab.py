@@ -50,7 +50,9 @@ def open_notebook(page, lab, path):
 
 def run(page, number):
     cell = page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(number)
-    cell.locator(".cm-content").press("Control+Enter")
+    cell.locator(".cm-content").click()
+    expect(page.get_by_text("Mode: Edit")).to_be_visible()  # or Lab may drop the key as it moves the focus
+    page.keyboard.press("Control+Enter")
     return cell.locator(".jp-OutputArea").first
 
 

@@ -130,6 +130,12 @@ def test_a_request_that_cannot_be_met_says_why(where, options, complaint):
         Sandbox(**options, **where)
 
 
+def test_a_state_does_not_start_with_less_than_the_settings_insist_on():
+    save({}, 1)
+    with pytest.raises(errors.InvalidInput, match="needs `accelerator` to be tcg"):
+        Sandbox(start_from="loaded", accelerator="kvm")
+
+
 @pytest.mark.parametrize("body", [{"datasets": ["/etc"]}, {"start_from": ""}, {"name": "state-../x"}])
 def test_no_request_names_a_path_of_the_hosts(gateway, body):
     assert gateway.http.post("/api/kernels", json=body).status_code == 400

@@ -51,7 +51,7 @@ class Base:
         from warmcell.bundle.snapshot_file import SnapshotFile  # its ciphers would slow every start
 
         salt = hashlib.sha256(path.name.encode()).digest()
-        return SnapshotFile(path, self.key.derive, self.id, template_id, salt, subject=str(path))
+        return SnapshotFile(path, self.key.derive, self.id, template_id, salt, is_shared=True)
 
 
 def link(id: str, source: Path, target: Path) -> None:

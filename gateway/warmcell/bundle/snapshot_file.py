@@ -60,7 +60,7 @@ class SnapshotFile:
     kernel_id: str
     template_id: str
     salt: bytes
-    subject: str = ""  # what errors call it, if it is not a kernel's own
+    is_shared: bool = False  # a base or a saved state's disk, and not one kernel's own
 
     def write(self, state: MachineState, unsent: Unsent | None = None) -> int:
         """Returns the size of the file. If it fails, there is no file."""
@@ -148,8 +148,13 @@ class SnapshotFile:
         return AESGCM(self.derive(purpose))
 
     def _refusal(self, cause: str) -> IntegrityError:
+        if self.is_shared:
+            return IntegrityError(
+                f"{self.path} is refused: {cause}. Put the original back; "
+                "or save its state again, and restart any kernel that cannot resume"
+            )
         return IntegrityError(
-            f"{self.subject or f'the snapshot of kernel {self.kernel_id}'} is refused: {cause}. "
+            f"the snapshot of kernel {self.kernel_id} is refused: {cause}. "
             "Put the original back, or restart the kernel, which keeps its files"
         )
 

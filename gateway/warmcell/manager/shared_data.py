@@ -77,12 +77,15 @@ class SharedData:
         for name, least in wanted.size.items():
             if state.size[name] < least:
                 raise InvalidInput(f"{subject} has {name}={state.size[name]}; save it from a larger kernel")
-        if backends.settings_that_read(state.backend, settings) is not settings:
-            raise InvalidInput(f"{subject} needs `backend` to be {state.backend}; set that, or save it again")
         try:
-            return templates.recall(settings.home, state.image, state.template)
+            template = templates.recall(settings.home, state.image, state.template)
         except IntegrityError as error:
             raise IntegrityError(f"{subject} cannot be used here, so save it again: {error}") from error
+        reads_its_disk = backends.settings_that_read(state.backend, settings) is settings
+        for name, needed in template.backend.describe().items():
+            if not (reads_its_disk and getattr(settings, name) in ("auto", needed)):
+                raise InvalidInput(f"{subject} needs `{name}` to be {needed}; set that, or save it again")
+        return template
 
     @contextlib.asynccontextmanager
     async def starting(self, managed: ManagedKernel, choice: Choice) -> AsyncIterator[SavedState | None]:
@@ -96,11 +99,6 @@ class SharedData:
         try:
             yield self._open(entry)
             self._keep_unpacked(entry.id, managed.kernel.shared_memory)
-        except IntegrityError as error:
-            cause = str(error).partition(". Put the original back")[0]
-            raise IntegrityError(
-                f"the saved state {entry.name!r} cannot start: {cause}. Save it again"
-            ) from error
         finally:
             self.catalog.let_go(entry.id, folder)
 
@@ -187,7 +185,10 @@ class SharedData:
     def _open(self, entry: Entry) -> SavedState:
         state = entry.state
         assert state is not None
-        base = Base(DataKey.unwrap(self._settings.home, state.base_id, state.key), state.base_bytes)
+        try:
+            base = Base(DataKey.unwrap(self._settings.home, state.base_id, state.key), state.base_bytes)
+        except IntegrityError as error:
+            raise IntegrityError(f"the saved state {entry.name!r} is refused: {error}") from error
         return SavedState(self.catalog.folder / entry.id, state.template, base, state.used_disk, state.comms)
 
     def _keep_unpacked(self, id: str, memory: SharedMemory | None) -> None:
