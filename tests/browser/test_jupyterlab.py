@@ -50,9 +50,10 @@ def open_notebook(page, lab, path):
 
 def run(page, number):
     cell = page.locator(".jp-NotebookPanel:visible .jp-CodeCell").nth(number)
-    cell.locator(".cm-content").click()
-    expect(page.get_by_text("Mode: Edit")).to_be_visible()  # or Lab may drop the key as it moves the focus
-    page.keyboard.press("Control+Enter")
+    # An error shows before its cell has ended, and ipykernel aborts whatever is sent until then.
+    expect(page.locator(".jp-NotebookPanel:visible").get_by_text("[*]:")).to_have_count(0)
+    expect(page.get_by_text("Python (warmcell) | Idle")).to_be_visible()
+    cell.locator(".cm-content").press("Control+Enter")
     return cell.locator(".jp-OutputArea").first
 
 
