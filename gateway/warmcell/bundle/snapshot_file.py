@@ -75,9 +75,12 @@ class SnapshotFile:
             [state.devices, _LENGTH.pack(len(pieces))], pieces, _batches(state.pages), [b""]
         )
         try:
-            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            with (
+                open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file,
+                contextlib.closing(parallel.ordered_map(seal, enumerate(records))) as sealed_records,
+            ):
                 cached = file.write(FORMAT + self.salt)
-                for sealed in parallel.ordered_map(seal, enumerate(records)):
+                for sealed in sealed_records:
                     cached += file.write(_LENGTH.pack(len(sealed)) + sealed)
                     if cached > _MOST_CACHED:
                         _uncache(file)

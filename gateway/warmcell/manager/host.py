@@ -167,8 +167,8 @@ class HostKernels:
         self._reaper.cancel()
         await asyncio.wait([self._reaper])
         await self.pool.close()
-        self.data.close()
         await self._changes.until(lambda: not self._arriving)
+        self.data.close()
         losses = list(filter(None, await asyncio.gather(*map(release, self.kernels.values()))))
         if losses:
             raise HostError(
