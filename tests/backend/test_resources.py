@@ -1,6 +1,7 @@
 """What a kernel keeps in its files, and what it gives back of its memory and of the processor."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import psutil
@@ -87,3 +88,12 @@ async def test_only_gvisor_dozes_and_only_between_cells(template, start, kernel)
     assert late_threads(kernel) == {False}  # though it has been silent for longer than the other
     await peer.send("input_reply", {"value": ""}, Lane.STDIN)
     await until(lambda: late_threads(kernel) == dozing)
+
+
+async def test_a_kernel_starts_whatever_numbers_our_descriptors_have(start):
+    """gVisor's Sentry takes 256 to 258 for itself, and fails if it has inherited one of them."""
+    with contextlib.ExitStack() as held:
+        for first_free in range(226, 259, 3):
+            while held.enter_context(open(os.devnull)).fileno() < first_free - 1:
+                pass
+            await (await start()).remove()

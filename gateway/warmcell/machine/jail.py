@@ -49,6 +49,7 @@ class Confinement:
     folders: Sequence[str] = ()  # that are there even if they are empty
     sealed: Mapping[str, int] = dataclasses.field(default_factory=dict)  # files in memory, by descriptor
     limits: Limits | None = None
+    lowest_descriptor: int = 0  # that it may inherit, beside those that are named here
     may_trace: bool = False  # its own children, which are all that it can see
     installer: bool = False  # may change `root`, and takes itself for the root user
 
@@ -91,6 +92,9 @@ class Jail:
                 gate_end, gate_pipe = os.pipe()
                 theirs.callback(os.close, gate_end)
                 gate = ours.enter_context(open(gate_pipe, "wb", buffering=0))
+                # As root, bubblewrap leaves this one open in the program.
+                gate_end = fcntl.fcntl(gate_end, fcntl.F_DUPFD_CLOEXEC, confinement.lowest_descriptor)
+                theirs.callback(os.close, gate_end)
                 rules, rules_end = pipe(theirs, theirs)
                 options_end, options_pipe = os.pipe()
                 theirs.callback(os.close, options_end)

@@ -109,6 +109,7 @@ async def launch(
                 read_only | _HOST_FACTS,
                 writable,
                 descriptors=list(descriptors.values()),
+                lowest_descriptor=_FIRST_INHERITED,
                 folders=[DATASET_FOLDER],
                 limits=dataclasses.replace(hardware.limits, processes=processes),
                 may_trace=True,
