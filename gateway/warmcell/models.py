@@ -77,8 +77,11 @@ class NewKernel(PolicyOptions):
     services: dict[str, str | Service] = {}
     datasets: Annotated[list[str], msgspec.Meta(max_length=SLOTS)] = []  # each is read-only at /data/NAME
     start_from: str | None = None  # a saved state, which decides the image and the size
+    keep_home: bool = False  # make /home/user a second name for /workspace, and the working folder
 
     def __post_init__(self) -> None:
+        if self.keep_home and self.share_with:
+            raise ValueError("a kernel that shares a project cannot have `keep_home`")
         if self.name and self.name.startswith(STATE_PREFIX) and not self.start_from:
             self.start_from, self.name = self.name.removeprefix(STATE_PREFIX), None
         for name in [*self.datasets, *([] if self.start_from is None else [self.start_from])]:
@@ -155,6 +158,7 @@ class Cell(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     timeout: Timeout | None = None
     store_history: bool = True  # whether it counts as a cell
     env: Env = {}  # set while it runs
+    forms: Literal["warmcell", "e2b"] = "warmcell"  # whose shapes its tables and charts have
 
     def __post_init__(self) -> None:
         _check_env(self.env)
@@ -193,6 +197,9 @@ class NewProcess(msgspec.Struct, forbid_unknown_fields=True):
     env: Env = {}
     pty: bool = False
     size: TerminalSize = TerminalSize()
+    stdin: bool = True  # or else it reads nothing
+    timeout: Timeout | None = None  # after which it is killed. Time spent suspended does not count
+    followed: bool = False  # its output is about to be read, and none may be dropped before that
 
     def __post_init__(self) -> None:
         _check_env(self.env)

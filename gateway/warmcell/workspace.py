@@ -15,11 +15,15 @@ _MAX_PAGES, _LEAST_FULL_PAGE = 100, 50  # of changes; a page is full at 256 KiB 
 Sink = Callable[[bytes], object]
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     type: Literal["file", "folder", "link", "other"]
     size: int
     modified: float  # a Unix time
+    mode: int | None = None  # an agent of release e38898d gives none of these
+    uid: int | None = None
+    gid: int | None = None
+    target: str | None = None  # of a link outside /workspace that was not followed
 
 
 class Change(msgspec.Struct, frozen=True, array_like=True):

@@ -70,3 +70,4 @@ class Record(msgspec.Struct):
     pip_allow: list[str] = []  # only with no gateway. A gateway's setting holds for all of its kernels
     datasets: dict[str, str] = {}  # each one's id by its name, in the order of their slots
     start_from: str | None = None  # the name that its saved state had
+    keep_home: bool = False

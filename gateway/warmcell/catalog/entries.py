@@ -29,6 +29,8 @@ class StateDetails(msgspec.Struct, frozen=True):
     comms: dict[str, str]
     datasets: dict[str, str]  # each one's id by its name, in the order of their slots
     warnings: list[str]
+    keep_home: bool = False
+    kernel: str | None = None  # the id of the one that was saved
 
 
 class DatasetDetails(msgspec.Struct, frozen=True):

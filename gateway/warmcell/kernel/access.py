@@ -12,6 +12,7 @@ from warmcell.kernel.lifecycle import State
 from warmcell.kernel.status import KernelStatus
 from warmcell.link.link import Link
 from warmcell_guest.shared import calls
+from warmcell_guest.shared.requests import Call
 from warmcell_guest.shared.wire import Capability
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class KernelAccess(KernelStatus, abc.ABC):
                 return 0
         return await self._process.link.call(calls.CpuSeconds())
 
-    async def call(self, request: calls.Call[T]) -> T:
+    async def call(self, request: Call[T]) -> T:
         """Wake the kernel, and ask its agent."""
         async with self.awake() as link:
             return await link.call(request)

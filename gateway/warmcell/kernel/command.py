@@ -45,7 +45,7 @@ class _Call:
     def __init__(self, kernel: Kernel, command: Command, listener: Listener | None) -> None:
         self.has_begun = False
         self._kernel = kernel
-        self._wanted = NewProcess(command.command, command.cwd, command.env)
+        self._wanted = NewProcess(command.command, command.cwd, command.env, stdin=False, followed=True)
         self._listener = listener
         self._id = processes.new_id()
         self._interrupts = kernel.interrupts
@@ -89,7 +89,7 @@ class _Call:
 
     async def _run_process(self) -> None:
         kernel, self.has_begun = self._kernel, True
-        await processes.start(kernel, self._wanted, id=self._id, is_command=True)
+        await processes.start(kernel, self._wanted, id=self._id)
         reader = asyncio.create_task(self._read())
         reader.add_done_callback(lambda _: kernel.changes.notify())
         await kernel.changes.until(

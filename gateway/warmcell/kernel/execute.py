@@ -41,6 +41,7 @@ async def execute(
     timeout: float | None = None,
     store_history: bool = True,
     env: Mapping[str, str] = {},
+    forms: str = "warmcell",
     listener: Listener | None = None,
 ) -> Execution:
     """Run `code` once earlier cells have finished. `timeout` counts from now, and so includes that wait.
@@ -49,7 +50,7 @@ async def execute(
     interrupts do not stop it, the kernel is restarted. A slow `listener` slows the cell, and hears even
     what the Execution has no room for. `env` is set while the cell runs.
     """
-    call = _Call(kernel, {"code": code, "store_history": store_history}, env, listener)
+    call = _Call(kernel, {"code": code, "store_history": store_history}, env, forms, listener)
     try:
         execution = await call.result(timeout)
         if not code.startswith(extensions.SERVICE_CALL):  # nobody would see it
@@ -61,10 +62,16 @@ async def execute(
 
 class _Call:
     def __init__(
-        self, kernel: Kernel, cell: dict[str, object], env: Mapping[str, str], listener: Listener | None
+        self,
+        kernel: Kernel,
+        cell: dict[str, object],
+        env: Mapping[str, str],
+        forms: str,
+        listener: Listener | None,
     ) -> None:
         self._kernel = kernel
         self._env = env
+        self._forms = forms
         self._process = kernel.process
         self._listener = listener
         self._collector = Collector()
@@ -182,7 +189,7 @@ class _Call:
     async def _send(self, cell: dict[str, object]) -> None:
         content = {**cell, "silent": False, "allow_stdin": False, "stop_on_error": False}
         session = self._subscriber.id.decode()
-        metadata: dict[str, object] = {extensions.WANTS_DATA: True}
+        metadata: dict[str, object] = {extensions.WANTS_DATA: "e2b" if self._forms == "e2b" else True}
         if self._env:
             async with self._kernel.awake() as link:
                 if not link.supports(Capability.CELLS):

@@ -22,6 +22,7 @@ from warmcell.models import Refresh
 from warmcell.workspace import ByteRange, Change, Download, Entry
 from warmcell_guest.shared import calls
 from warmcell_guest.shared.gvisor_abi import HOST_DISK_FULL
+from warmcell_guest.shared.requests import Call
 from warmcell_guest.shared.wire import FILE_CHUNK, Capability
 
 T = TypeVar("T")
@@ -183,7 +184,7 @@ async def _reads(handle: int, size: int) -> AsyncIterator[calls.ReadFile]:
         yield calls.ReadFile(handle=handle)
 
 
-async def _pipeline(kernel: Kernel, requests: AsyncIterable[calls.Call[T]]) -> AsyncIterator[T]:
+async def _pipeline(kernel: Kernel, requests: AsyncIterable[Call[T]]) -> AsyncIterator[T]:
     """Send each call while the agent works on those before. They arrive, and are answered, in order."""
     under_way: deque[asyncio.Task[T]] = deque()
     try:
@@ -198,12 +199,12 @@ async def _pipeline(kernel: Kernel, requests: AsyncIterable[calls.Call[T]]) -> A
             call.cancel()
 
 
-async def _call(kernel: Kernel, path: str, request: calls.Call[T]) -> T:
+async def _call(kernel: Kernel, path: str, request: Call[T]) -> T:
     with _about(path):
         return await kernel.call(request)
 
 
-async def _call_durably(kernel: Kernel, request: calls.Call[None]) -> None:
+async def _call_durably(kernel: Kernel, request: Call[None]) -> None:
     async with kernel.awake() as link:
         is_durable = link.supports(Capability.DURABLE_FILES)
         await link.call(request)
@@ -211,7 +212,7 @@ async def _call_durably(kernel: Kernel, request: calls.Call[None]) -> None:
         await kernel.call(calls.Flush())
 
 
-async def _change(kernel: Kernel, request: calls.Call[bool]) -> None:
+async def _change(kernel: Kernel, request: Call[bool]) -> None:
     if await kernel.call(request):
         await kernel.call(calls.Flush())
 
@@ -235,11 +236,12 @@ def _about(path: str, target: str | None = None) -> Iterator[None]:
                 ) from None
             case errno.ENOSPC if isabs(target or path):
                 raise LimitExceeded(
-                    f"{subject} does not fit; remove files, or raise `disk_mib` (for /tmp, `memory_mib`)"
+                    f"{subject} does not fit; remove files, or raise `disk_mib` (for /tmp, `memory_mib`)",
+                    "disk_mib",
                 ) from None
             case errno.ENOSPC:
                 raise LimitExceeded(
-                    f"{subject} does not fit in /workspace; remove files, or raise `disk_mib`"
+                    f"{subject} does not fit in /workspace; remove files, or raise `disk_mib`", "disk_mib"
                 ) from None
             case errno.EMFILE:
                 raise LimitExceeded(f"{error}; wait for one") from None

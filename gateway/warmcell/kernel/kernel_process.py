@@ -113,6 +113,7 @@ class KernelProcess:
             used_disk=self.storage.used_disk and not state,
             share_with=share_with,
             is_from_state=bool(state),
+            keep_home=self._supervisor.keeps_home(),
         )
         if datasets := await self._supervisor.datasets(self._template):
             await self.link.call(calls.MountDatasets(names=list(datasets)))

@@ -18,8 +18,11 @@ from warmcell.protocol.message import timestamp
 from warmcell_guest.shared import calls, streams
 from warmcell_guest.shared.calls import OUTPUT_RECORD
 from warmcell_guest.shared.paths import WORKSPACE
+from warmcell_guest.shared.requests import StreamRequest
+from warmcell_guest.shared.wire import Capability
 
 _MAX_KEPT = 8 * MIB  # more than an agent keeps of one process's output
+_MAX_COMMAND = 1000
 _MAX_TIME = 2**35
 _CHANNELS: dict[int, Literal["stdout", "stderr"]] = {calls.STDOUT: "stdout", calls.STDERR: "stderr"}
 
@@ -28,22 +31,22 @@ def new_id() -> str:
     return secrets.token_hex(8)
 
 
-async def start(
-    kernel: Kernel, wanted: NewProcess, *, id: str | None = None, is_command: bool = False
-) -> ProcessModel:
-    """Start a process. A command has no stdin, and none of its output is dropped before it is read."""
+async def start(kernel: Kernel, wanted: NewProcess, *, id: str | None = None) -> ProcessModel:
     request = calls.StartProcess(
         id=id or new_id(),
         command=wanted.command,
         cwd=posixpath.join(WORKSPACE, wanted.cwd or ""),
         env=wanted.env,
-        stdin=not is_command,
+        stdin=wanted.stdin,
         terminal=[wanted.size.columns, wanted.size.rows] if wanted.pty else None,
-        followed=is_command,
+        followed=wanted.followed,
+        timeout=wanted.timeout,
     )
     await kernel.recovered()
     try:
-        return _model(await kernel.call(request))
+        async with kernel.awake() as link:
+            link.require(Capability.E2B if wanted.timeout else None)
+            return _model(await link.call(request))
     except GuestError as error:
         if error.errno in (errno.EAGAIN, errno.EMFILE, errno.ENOMEM):
             raise LimitExceeded(f"{error}; end a process first", "processes") from None
@@ -118,7 +121,7 @@ async def write_input(kernel: Kernel, id: str, chunks: AsyncIterable[bytes], *, 
                 return
 
 
-async def _open(kernel: Kernel, request: calls.StreamRequest, earlier: KernelProcess | None) -> Stream:
+async def _open(kernel: Kernel, request: StreamRequest, earlier: KernelProcess | None) -> Stream:
     """Open a stream. One that follows an `earlier` stream waits for a resume, and does not cause it."""
     if earlier:
         async with kernel.held():  # until the step that paused the Link is over
@@ -171,7 +174,13 @@ def _model(info: calls.ProcessInfo) -> ProcessModel:
     code, started = info["returncode"], timestamp(min(max(info["started"], 0), _MAX_TIME))
     exit_code = None if code is None else _exit_code(code)
     return ProcessModel(
-        info["id"], info["pid"], info["command"], info["pty"], started, exit_code, info["output_bytes"]
+        info["id"],
+        info["pid"],
+        info["command"][:_MAX_COMMAND],
+        info["pty"],
+        started,
+        exit_code,
+        info["output_bytes"],
     )
 
 

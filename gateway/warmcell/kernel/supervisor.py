@@ -32,6 +32,10 @@ class Supervisor:
         """Called with each stream that its guest opens, to serve and close."""
         stream.refuse()
 
+    def keeps_home(self) -> bool:
+        """Whether /home/user is a second name for its /workspace, and its working folder."""
+        return False
+
     async def datasets(self, template: Template) -> dict[str, Path]:
         """Each of its datasets by name, in the order of their slots, as that template's backend reads it."""
         return {}

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from warmcell.link.link import Link
 from warmcell_guest.shared.calls import Identify, Names
+from warmcell_guest.shared.wire import Capability
 
 
 async def assign(
@@ -17,11 +18,13 @@ async def assign(
     used_disk: bool = False,
     share_with: str | None = None,
     is_from_state: bool = False,
+    keep_home: bool = False,
 ) -> None:
     """Give a clone entropy, names, the time and its environment."""
     request = _new_identity(session)
     request.env, request.used_disk, request.share_with = dict(env), used_disk, share_with
-    request.is_from_state = is_from_state
+    request.is_from_state, request.keep_home = is_from_state, keep_home
+    link.require(Capability.E2B if keep_home else None)
     await link.call(request)
 
 

@@ -22,7 +22,7 @@ from warmcell.errors import GuestError, InvalidInput, LimitExceeded, LinkError, 
 from warmcell.link.stream import Stream
 from warmcell.protocol.message import decode
 from warmcell_guest.shared import calls, streams, wire
-from warmcell_guest.shared.calls import Call, Request, StreamRequest
+from warmcell_guest.shared.requests import Call, Request, StreamRequest
 from warmcell_guest.shared.streams import Reset
 from warmcell_guest.shared.wire import Capability, Lane, Parts, Phase
 
@@ -206,7 +206,7 @@ class Link(asyncio.Protocol):
 
     def open_stream(self, request: StreamRequest) -> Stream:
         """A new stream to the agent, which must be running. Use it in a `with` block."""
-        self._require(request)
+        self.require(request.needs)
         if not self._endpoint.streams.can_open:
             raise LimitExceeded(
                 f"a kernel may have {streams.MAX_FROM_HOST} streams open at once; close one", "streams"
@@ -218,17 +218,17 @@ class Link(asyncio.Protocol):
         self.close(f"the guest broke the protocol: {text.one_line(str(cause))}")
         return LinkError(self.fault)
 
-    def _require(self, request: Request) -> None:
+    def require(self, capability: Capability | None) -> None:
         if self.fault:
             raise LinkError(self.fault)
-        if not self.supports(request.needs):
+        if not self.supports(capability):
             raise Unsupported(
-                f"this kernel began under an earlier warmcell, which had no {request.needs}; "
+                f"this kernel began under an earlier warmcell, which had no {capability}; "
                 "restart this kernel to use it"
             )
 
     def _send_call(self, request: Request) -> _Call:
-        self._require(request)
+        self.require(request.needs)
         number, (header, data) = next(self._call_ids), request.encode()
         try:
             self.send(Lane.AGENT, [msgspec.json.encode({"id": number, **header}), *data])

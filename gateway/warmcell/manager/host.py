@@ -98,6 +98,7 @@ class HostKernels:
             async with self._joining(spare or self._new_kernel(template)) as managed:
                 managed.assign(owner, granted, wanted.env or {}, share_with, auto_restart=wanted.auto_restart)
                 managed.record.alias, managed.record.labels = wanted.alias, dict(wanted.labels)
+                managed.record.keep_home = wanted.keep_home
                 managed.assign_doors(doors)
                 self._allow_pip(managed, settings.pip_allow)
                 async with self.data.starting(managed, choice) as state:
@@ -116,6 +117,7 @@ class HostKernels:
                 child.assign(owner, granted, parent.kernel.env)
                 child.record.parent, child.record.labels = parent.record.id, dict(parent.record.labels)
                 child.record.start_from = parent.record.start_from
+                child.record.keep_home = parent.record.keep_home
                 self._allow_pip(child, parent.pip.allowed)
                 await child.assign_datasets(parent.record.datasets)
                 async with self.admission.copying(child):

@@ -211,6 +211,9 @@ class ManagedKernel(Supervisor):
         if not self.keeper.take(stream):
             self.pip.serve(stream)
 
+    def keeps_home(self) -> bool:
+        return self.record.keep_home
+
     async def datasets(self, template: Template) -> dict[str, Path]:
         return {
             name: await datasets.path(self._catalog, template.home, id, name, template.backend.dataset_format)

@@ -74,6 +74,8 @@ class SharedData:
         assert state is not None
         if wanted.name and image != state.image:
             raise InvalidInput(f"{subject} is of the image {state.image!r}; ask for no other with it")
+        if wanted.share_with and state.keep_home:
+            raise InvalidInput(f"{subject} keeps its home, so it cannot share a project; set workspace=none")
         for name, least in wanted.size.items():
             if state.size[name] < least:
                 raise InvalidInput(f"{subject} has {name}={state.size[name]}; save it from a larger kernel")
@@ -95,6 +97,7 @@ class SharedData:
             yield None
             return
         managed.record.start_from, folder = entry.name, managed.kernel.folder
+        managed.record.keep_home |= bool(entry.state and entry.state.keep_home)
         await aio.in_thread(self.catalog.hold, [entry.id], folder)
         try:
             yield self._open(entry)
@@ -128,6 +131,8 @@ class SharedData:
                     comms=saved.comms,
                     datasets=dict(record.datasets),
                     warnings=_warnings(hazards, template),
+                    keep_home=record.keep_home,
+                    kernel=record.id,
                 )
                 await aio.in_thread(pins.pin, home, folder.with_suffix(""), template.paths)
                 entry = Entry(

@@ -67,6 +67,7 @@ def state_model(entry: Entry, catalog: Catalog) -> StateModel:
         datasets=list(state.datasets),
         shares_memory=state.shares_memory,
         warnings=state.warnings,
+        kernel=state.kernel,
     )
 
 

@@ -32,6 +32,7 @@ class StateModel(EntryModel):
     datasets: list[str]
     shares_memory: bool  # among the kernels that start from it; or else each gets a copy
     warnings: list[str]
+    kernel: str | None = None  # the id of the one that was saved, which may have gone
 
 
 class DatasetModel(EntryModel):

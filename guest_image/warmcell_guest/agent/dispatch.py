@@ -13,7 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from warmcell_guest.agent.worker import Worker
 from warmcell_guest.shared import wire
-from warmcell_guest.shared.calls import Call, Request, StreamRequest
+from warmcell_guest.shared.requests import Call, Request, StreamRequest
 from warmcell_guest.shared.streams import Reset, Stream
 from warmcell_guest.shared.wire import Lane, Parts
 

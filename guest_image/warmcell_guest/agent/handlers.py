@@ -19,7 +19,7 @@ from warmcell_guest.agent.workload import Workload
 from warmcell_guest.common import immortalize, options
 from warmcell_guest.shared import calls
 from warmcell_guest.shared.extensions import FILES_WRITTEN
-from warmcell_guest.shared.paths import DATASETS
+from warmcell_guest.shared.paths import DATASETS, HOME, WORKSPACE, is_home_kept
 from warmcell_guest.shared.wire import Lane, Parts
 
 _SHUTDOWN_REQUEST = [
@@ -75,6 +75,7 @@ class GuestHandlers:
         share_with: str | None = None,
         keep_random_state: bool = False,
         is_from_state: bool = False,
+        keep_home: bool = False,
         hook: str = "on_clone",
     ) -> None:
         self._platform.set_clock(now_ns)
@@ -82,13 +83,18 @@ class GuestHandlers:
         self._identity.renew(**names)
         self._files.close_all()
         self._workspace.attach(used_disk=used_disk, client=share_with)
+        if moves_home := keep_home and not is_home_kept():
+            self._packages.unmount()
+            self._workspace.keep_home()
         if is_from_state:
             self._doors.forget_variables()
             self._workspace.changes["share"].clear()  # the state's files are not this kernel's work
         identity = {"session": session, "env": env, "keep_random_state": keep_random_state}
-        self._workload.run_hook(hook, {**identity, "keep_folder": is_from_state and not share_with})
-        if used_disk:
+        folder = None if is_from_state and not share_with else HOME if keep_home else WORKSPACE
+        self._workload.run_hook(hook, {**identity, "folder": folder, "moved_cache": moves_home})
+        if used_disk or moves_home:
             attempt(self._packages.restore)  # or a bad package could keep the user from their files
+        if used_disk:
             self._worker.submit(self._workspace.scan)  # the start does not wait for it
 
     @serves(calls.RunHook)

@@ -7,25 +7,17 @@ import os
 import socket
 import struct
 
+from warmcell_guest.common.libc import checked, libc
 from warmcell_guest.shared import seccomp
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 1, 2, 4, 8
 MS_REMOUNT, MS_NOATIME, MS_BIND, MS_REC = 32, 1024, 4096, 16384
 INERT = MS_NOSUID | MS_NODEV | MS_NOATIME
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result: int, name: str | None = None) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code), name)
-    return result
-
 
 def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
     arguments = (source.encode(), target.encode(), kind.encode(), ctypes.c_ulong(flags), options.encode())
-    _checked(_libc.mount(*arguments), target)
+    checked(libc.mount(*arguments), target)
 
 
 def mount_fuse(target: str, flags: int) -> int:
@@ -44,12 +36,12 @@ def mount_fuse(target: str, flags: int) -> int:
 
 def detach(target: str) -> None:
     """Unmount now, though the file system lasts until its last user has gone."""
-    _checked(_libc.umount2(target.encode(), 2), target)
+    checked(libc.umount2(target.encode(), 2), target)
 
 
 def pivot_root(new: str, place_for_old: str) -> None:
     """Every process that had the old root has the new one."""
-    _checked(_libc.syscall(155, os.fsencode(new), os.fsencode(place_for_old)), new)
+    checked(libc.syscall(155, os.fsencode(new), os.fsencode(place_for_old)), new)
 
 
 def add_partition(disk: str, number: int, start: int, length: int) -> str:
@@ -66,7 +58,7 @@ def page_out(process: int, start: int, end: int) -> None:
     """Free what a process, given by its pidfd, has mapped of a file between these addresses."""
     process_madvise, reclaim = 440, 21
     vector = (ctypes.c_size_t * 2)(start, end - start)
-    _checked(_libc.syscall(process_madvise, process, vector, ctypes.c_size_t(1), reclaim, 0))
+    checked(libc.syscall(process_madvise, process, vector, ctypes.c_size_t(1), reclaim, 0))
 
 
 def write_all(file: int, data: bytes, offset: int) -> None:
@@ -75,35 +67,23 @@ def write_all(file: int, data: bytes, offset: int) -> None:
         written += os.pwrite(file, memoryview(data)[written:], offset + written)
 
 
-def inotify_init() -> int:
-    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-
-
-def inotify_add_watch(instance: int, path: str, mask: int) -> int:
-    return _checked(_libc.inotify_add_watch(instance, os.fsencode(path), mask), path)
-
-
-def inotify_rm_watch(instance: int, watch: int) -> None:
-    _checked(_libc.inotify_rm_watch(instance, watch))
-
-
 def act_as(user: int) -> None:
     """In this thread only, which is why it is not `os.seteuid`. It can go back to root."""
     set_user_ids, set_group_ids = 117, 119
     for call in (set_group_ids, set_user_ids) if user else (set_user_ids, set_group_ids):
-        _checked(_libc.syscall(call, -1, user, -1))
+        checked(libc.syscall(call, -1, user, -1))
 
 
 def ptrace(request: int, pid: int, data: int = 0) -> None:
-    _checked(_libc.ptrace(request, pid, None, ctypes.c_void_p(data)))
+    checked(libc.ptrace(request, pid, None, ctypes.c_void_p(data)))
 
 
 def copy_memory(pid: int, address: int, buffer: ctypes.Array[ctypes.c_char], *, outward: bool) -> None:
     """All of `buffer`, to or from another process."""
     vector, one = ctypes.c_size_t * 2, ctypes.c_size_t(1)
     ours, theirs = vector(ctypes.addressof(buffer), len(buffer)), vector(address, len(buffer))
-    copy = _libc.process_vm_writev if outward else _libc.process_vm_readv
-    if _checked(copy(pid, ours, one, theirs, one, ctypes.c_size_t(0))) != len(buffer):
+    copy = libc.process_vm_writev if outward else libc.process_vm_readv
+    if checked(copy(pid, ours, one, theirs, one, ctypes.c_size_t(0))) != len(buffer):
         raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
@@ -121,18 +101,18 @@ def bring_up_loopback() -> None:
 
 
 def _prctl(option: int, *arguments: int) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])))
+    checked(libc.prctl(option, *map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:4])))
 
 
 def reuse_buffers() -> None:
     """Have malloc keep a few MiB. Fresh memory for each piece of a file costs more than copying it."""
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     for option, value in ((arena_max, 1), (mmap_threshold, 4 << 20), (trim_threshold, 12 << 20)):
-        _libc.mallopt(option, value)
+        libc.mallopt(option, value)
 
 
 def free_buffers() -> None:
-    _libc.malloc_trim(0)
+    libc.malloc_trim(0)
 
 
 def hide_memory() -> None:

@@ -35,6 +35,7 @@ from warmcell_guest.shared.wire import Lane, Parts
 
 # Plain integers: arithmetic on pyzmq's enums is slow enough to show under emulation.
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+_LONGEST_POLL = 86_400  # seconds. Its milliseconds must fit in a C int
 
 
 class Agent:
@@ -100,8 +101,8 @@ class Agent:
         interests += [(descriptor, events) for descriptor, (events, _) in of_doors.items()]
         if self._processes:
             interests += [(pipe, _READABLE) for pipe in pipes] + [(pipe, _WRITABLE) for pipe in blocked]
-            if self._processes.deadline < math.inf:
-                timeout_ms = max(math.ceil(1000 * (self._processes.deadline - time.monotonic())), 0)
+            if (wait := self._processes.deadline - time.monotonic()) < math.inf:
+                timeout_ms = max(math.ceil(1000 * min(wait, _LONGEST_POLL)), 0)
         ready: list[tuple[Any, int]] = zmq.zmq_poll(interests, timeout_ms)
         for source, events in ready:
             if source in pipes:

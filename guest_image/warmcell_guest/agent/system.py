@@ -10,9 +10,9 @@ from collections.abc import Iterator
 
 from warmcell_guest.agent import linux
 from warmcell_guest.agent.linux import MS_BIND, MS_NODEV, MS_NOSUID
+from warmcell_guest.shared.paths import HOME
 
 USER = 1000
-HOME = "/home/user"
 USER_BASE = f"{HOME}/.local"
 SITE_PACKAGES = f"lib/python3.{sys.version_info.minor}/site-packages"  # from there
 TEMPORARY_FOLDERS = {  # with who owns each

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from warmcell_guest.agent import lineage, linux
 from warmcell_guest.agent.cgroup import Group
-from warmcell_guest.agent.system import HOME, SITE_PACKAGES, USER, USER_BASE
+from warmcell_guest.agent.system import SITE_PACKAGES, USER, USER_BASE
 from warmcell_guest.common import interrupt_wakeup, options, output_socket
 from warmcell_guest.shared.calls import Hazards, InUse
 from warmcell_guest.shared.extensions import WANTS_DATA
+from warmcell_guest.shared.paths import HOME
 from warmcell_guest.shared.wire import CHUNK, Lane, Parts
 
 SOCKETS = Path("/run/kernel")

@@ -10,7 +10,7 @@ import os
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from warmcell_guest.shared.extensions import CELL_ENV
@@ -31,15 +31,21 @@ def install(kernel: Any) -> None:
     async def do_execute(*arguments: Any, **options: Any) -> Any:
         if threading.current_thread() is not threading.main_thread():  # a subshell, beside the cell
             return await execute(*arguments, **options)
-        try:
-            _put_back()  # if an interrupt cut that short
-            _set_for_cell((options.get("cell_meta") or {}).pop(CELL_ENV, {}))
+        with for_cell((options.get("cell_meta") or {}).pop(CELL_ENV, {})):
             return await execute(*arguments, **options)
-        finally:
-            _put_back()
 
     kernel.do_execute = do_execute
     kernel.shell.events.register("post_execute", save)
+
+
+@contextlib.contextmanager
+def for_cell(env: Mapping[str, str]) -> Iterator[None]:
+    try:
+        _put_back()  # if an interrupt cut that short
+        _set_for_cell(env)
+        yield
+    finally:
+        _put_back()
 
 
 def save() -> None:

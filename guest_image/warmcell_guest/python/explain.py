@@ -16,7 +16,7 @@ from pathlib import PurePath
 from IPython.core.interactiveshell import InteractiveShell
 
 from warmcell_guest.python import doors
-from warmcell_guest.shared.paths import WORKSPACE
+from warmcell_guest.shared.paths import HOME, WORKSPACE, is_home_kept
 
 _MAX_CAUSES = 20
 _DOOR = re.compile(r"HTTPS_PROXY|WARMCELL_SERVICE_.*")
@@ -120,7 +120,7 @@ def _of_path(error: BaseException) -> str | None:
         return None
     path = PurePath(os.path.abspath(name))
     if not project:
-        is_the_kernels = path.is_relative_to(WORKSPACE) or path.is_relative_to("/tmp")
+        is_the_kernels = any(map(path.is_relative_to, [WORKSPACE, "/tmp", *[HOME] * is_home_kept()]))
         return (
             None
             if is_the_kernels

@@ -17,17 +17,28 @@ MAX_TEXT = 500
 
 
 def install(shell: Any) -> None:
+    def wanted() -> object:
+        return shell.kernel.get_parent().get("metadata", {}).get(extensions.WANTS_DATA)
+
     def is_wanted() -> bool:
-        return bool(shell.kernel.get_parent().get("metadata", {}).get(extensions.WANTS_DATA))
+        return wanted() is True
+
+    def watch_for_e2b() -> None:
+        if wanted() == "e2b":
+            from warmcell_guest.python.e2b import forms
+
+            shell.events.unregister("pre_execute", watch_for_e2b)
+            forms.install(shell, lambda: wanted() == "e2b")
 
     tables = [("pandas", "DataFrame"), ("pandas", "Series"), ("pandas.io.formats.style", "Styler")]
     formatters = shell.display_formatter.formatters
-    formatters[extensions.TABLE] = _Formatter(shell, is_wanted, tables, _table)
-    formatters[extensions.CHARTS] = _Formatter(shell, is_wanted, [("matplotlib.figure", "Figure")], _charts)
-    pictures.install(shell, is_wanted)
+    formatters[extensions.TABLE] = Formatter(shell, is_wanted, tables, _table)
+    formatters[extensions.CHARTS] = Formatter(shell, is_wanted, [("matplotlib.figure", "Figure")], _charts)
+    pictures.install(shell, lambda: bool(wanted()))
+    shell.events.register("pre_execute", watch_for_e2b)
 
 
-class _Formatter(BaseFormatter):
+class Formatter(BaseFormatter):
     """`classes` are named with their modules, which are not imported until the user does so."""
 
     def __init__(
@@ -48,7 +59,7 @@ class _Formatter(BaseFormatter):
         return None
 
 
-def plain(value: Any) -> object:
+def plain(value: Any, max_text: int = MAX_TEXT) -> object:
     """A value that strict JSON can hold. What is missing, or not finite, is null."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic):
@@ -60,7 +71,7 @@ def plain(value: Any) -> object:
     if isinstance(value, int) and -(2**63) <= value < 2**64:
         return value
     text = value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
-    return text[:MAX_TEXT].encode(errors="replace").decode() + "…" * (len(text) > MAX_TEXT)
+    return text[:max_text].encode(errors="replace").decode() + "…" * (len(text) > max_text)
 
 
 def _charts(figure: Any) -> object:

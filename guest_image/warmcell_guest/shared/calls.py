@@ -8,13 +8,11 @@ A suspended kernel keeps its agent, so none of these names can change. A new cal
 it `needs`. A new field needs a default, and is sent only when it has another value.
 """
 
-import dataclasses
 import struct
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypedDict, TypeVar, dataclass_transform
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
+from warmcell_guest.shared.requests import Call, StreamRequest
 from warmcell_guest.shared.wire import Capability
-
-R = TypeVar("R")
 
 MAX_PROCESSES = 64  # that the agent has on record. One that has ended makes way for a new one
 PAGE_OF_ENTRIES = 1000
@@ -25,39 +23,6 @@ CONNECTED = b"+"
 # A record of a process's output: its channel, its offset in all of the output, and the length of its data.
 OUTPUT_RECORD = struct.Struct("!BQI")
 EXIT, STDOUT, STDERR = range(3)  # channels. The data of EXIT is the return code, in decimal
-
-
-@dataclass_transform(kw_only_default=True)
-class Request:
-    """A dataclass that is sent to the agent under its `wire_name`."""
-
-    wire_name: ClassVar[str]
-    needs: ClassVar[Capability | None]
-    binary_fields: ClassVar[list[str]]
-
-    def __init_subclass__(cls, name: str = "", needs: Capability | None = None) -> None:
-        super().__init_subclass__()
-        dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True, match_args=False)
-        cls.wire_name, cls.needs = name, needs
-        cls.binary_fields = [field for field, kind in cls.__annotations__.items() if kind is bytes]
-
-    def encode(self) -> tuple[dict[str, Any], list[bytes]]:
-        """Its JSON object, and its binary parts."""
-        arguments = {
-            field: value
-            for field, value in vars(self).items()
-            if field not in self.binary_fields and value != getattr(type(self), field, dataclasses.MISSING)
-        }
-        parts = [getattr(self, field) for field in self.binary_fields]
-        return {"call": self.wire_name, "args": arguments}, parts
-
-
-class Call(Request, Generic[R]):
-    """A request that is answered with an R."""
-
-
-class StreamRequest(Request):
-    """A request that a stream is opened with."""
 
 
 class Names(TypedDict):
@@ -71,6 +36,10 @@ class FileInfo(TypedDict):
     type: Literal["file", "folder", "link", "other"]
     size: int
     modified: float
+    mode: NotRequired[int]
+    uid: NotRequired[int]
+    gid: NotRequired[int]
+    target: NotRequired[str]  # of a link that StatPath finds at an absolute path
 
 
 class Project(TypedDict):
@@ -130,6 +99,7 @@ class Identify(Call[None], name="identify"):
     share_with: str | None = None
     keep_random_state: bool = False
     is_from_state: bool = False  # a saved one, whose `env` and doors give way to this kernel's
+    keep_home: bool = False
     hook: str = "on_clone"
 
 
@@ -399,6 +369,7 @@ class StartProcess(Call[ProcessInfo], name="start_process", needs=Capability.PRO
     stdin: bool = True
     terminal: list[int] | None = None  # a PTY's columns and rows
     followed: bool = False
+    timeout: float | None = None  # seconds of the guest's own, after which its group is killed
 
 
 class ListProcesses(Call[list[ProcessInfo]], name="list_processes", needs=Capability.PROCESSES):

@@ -3,8 +3,9 @@
 TABLE = "application/vnd.warmcell.table+json"
 CHARTS = "application/vnd.warmcell.charts+json"
 EXIT_CODE = "application/vnd.warmcell.exit-code+json"
+E2B_DATA, E2B_CHART = "e2b/data", "e2b/chart"
 
-WANTS_DATA = "warmcell.data"  # in a request's metadata, asks for the first two
+WANTS_DATA = "warmcell.data"  # in a request's metadata. True asks for the first two, and "e2b" for E2B's
 CELL_ENV = "warmcell.env"  # there too: the variables that are set while this cell runs
 
 SERVICE_CALL = "__import__('warmcell_guest.services')"  # begins a cell whose result only the SDK sees

@@ -56,6 +56,7 @@ class Capability(enum.StrEnum):
     CELLS = "per-cell-env"  # `env` for one cell, and an interrupt that spares earlier cells' processes
     DOORS = "doors"  # services, the proxy, and connections to the guest's ports
     SHARED_DATA = "saved-states-or-datasets"
+    E2B = "kept-home-or-process-timeouts"  # and the helpers in `python.e2b`
 
 
 class Lane(enum.IntEnum):

@@ -18,7 +18,15 @@ _KINDS: dict[int, Literal["file", "folder", "link", "other"]] = {
 
 def describe(name: str, found: os.stat_result) -> FileInfo:
     kind = _KINDS.get(stat.S_IFMT(found.st_mode), "other")
-    return {"name": name, "type": kind, "size": found.st_size, "modified": found.st_mtime}
+    return {
+        "name": name,
+        "type": kind,
+        "size": found.st_size,
+        "modified": found.st_mtime,
+        "mode": stat.S_IMODE(found.st_mode),
+        "uid": found.st_uid,
+        "gid": found.st_gid,
+    }
 
 
 def names_in(folder: int) -> list[str]:

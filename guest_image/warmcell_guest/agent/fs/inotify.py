@@ -4,20 +4,13 @@ import contextlib
 import dataclasses
 import errno
 import os
-import struct
 import threading
 
-from warmcell_guest.agent import linux
-from warmcell_guest.shared.wire import KIB
-
-MODIFY, ATTRIB, CLOSE_WRITE, MOVED_FROM, MOVED_TO, CREATE, DELETE = 2, 4, 8, 0x40, 0x80, 0x100, 0x200
+from warmcell_guest.common import inotify_abi as abi
 
 MAX_NAMES = 250_000  # collected and not yet taken. More than that counts as an overflow
 
-_WANTED = MODIFY | ATTRIB | CLOSE_WRITE | MOVED_FROM | MOVED_TO | CREATE | DELETE
-_OVERFLOW, _IGNORED, _DONT_FOLLOW, _MASK_ADD = 0x4000, 0x8000, 1 << 25, 1 << 29
-_EVENT = struct.Struct("iI4xI")  # watch, mask, length of the name
-_READ_SIZE = 64 * KIB
+_WANTED = abi.MODIFY | abi.ATTRIB | abi.CLOSE_WRITE | abi.MOVED_FROM | abi.MOVED_TO | abi.CREATE | abi.DELETE
 _MAX_READS = 1024  # in a row, or a busy writer could keep us reading for ever
 
 
@@ -36,7 +29,7 @@ class Inotify:
     """An inotify instance. `collect` may be called from any thread."""
 
     def __init__(self) -> None:
-        self._descriptor = linux.inotify_init()
+        self._descriptor = abi.init()
         self._events = Events()
         self._closed = False
         self._lock = threading.Lock()
@@ -47,11 +40,11 @@ class Inotify:
 
     def watch_links(self, folder: int, name: str) -> int | None:
         """Watch a file's own attributes, which include its number of links."""
-        return self._add_watch(f"/proc/self/fd/{folder}/{name}", ATTRIB | _DONT_FOLLOW | _MASK_ADD)
+        return self._add_watch(f"/proc/self/fd/{folder}/{name}", abi.ATTRIB | abi.DONT_FOLLOW | abi.MASK_ADD)
 
     def unwatch(self, watch: int) -> None:
         with contextlib.suppress(OSError):  # it has ended with its inode
-            linux.inotify_rm_watch(self._descriptor, watch)
+            abi.remove_watch(self._descriptor, watch)
 
     def collect(self) -> bool:
         """Empty the system's queue, and say whether there is anything to `take`."""
@@ -72,7 +65,7 @@ class Inotify:
 
     def _add_watch(self, path: str, mask: int) -> int | None:
         try:
-            return linux.inotify_add_watch(self._descriptor, path, mask)
+            return abi.add_watch(self._descriptor, path, mask)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.ENOMEM, errno.ENOENT):
                 return None
@@ -83,25 +76,22 @@ class Inotify:
             return
         for _ in range(_MAX_READS):
             try:
-                data = os.read(self._descriptor, _READ_SIZE)
+                data = os.read(self._descriptor, abi.READ_SIZE)
             except BlockingIOError:
                 return
             self._parse(data)
         self._events.overflowed = True
 
     def _parse(self, data: bytes) -> None:
-        events, offset = self._events, 0
-        while offset < len(data):
-            watch, mask, length = _EVENT.unpack_from(data, offset)
-            offset += _EVENT.size + length
-            if mask & _IGNORED:
+        events = self._events
+        for watch, mask, _, name in abi.events(data):
+            if mask & abi.IGNORED:
                 events.ended.add(watch)
-            elif mask & _OVERFLOW or events.size >= MAX_NAMES:
+            elif mask & abi.OVERFLOW or events.size >= MAX_NAMES:
                 events.overflowed = True
-            elif length:
-                name = data[offset - length : offset].rstrip(b"\0")
+            elif name:
                 masks = events.names.setdefault(watch, {})
                 events.size += name not in masks
                 masks[name] = masks.get(name, 0) | mask
-            elif mask & ATTRIB:
+            elif mask & abi.ATTRIB:
                 events.relinked.add(watch)

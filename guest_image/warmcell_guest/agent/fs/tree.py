@@ -10,10 +10,10 @@ import stat
 import sys
 from typing import Protocol
 
-from warmcell_guest.agent.fs import inotify
 from warmcell_guest.agent.fs.cursor import Cursor, Gone, is_missing
 from warmcell_guest.agent.fs.inotify import Inotify
 from warmcell_guest.agent.fs.nodes import Folder, Node, Place
+from warmcell_guest.common import inotify_abi
 
 _MAX_ROUNDS = 8  # of following things that are renamed while we look
 
@@ -72,7 +72,7 @@ class Tree:
     def suspect(self, node: Node) -> None:
         """Have the next `refresh` look at a file that may have been written without an event."""
         if node.places:
-            self._look_at(node.places[0], inotify.CLOSE_WRITE)
+            self._look_at(node.places[0], inotify_abi.CLOSE_WRITE)
 
     def find(self, path: str) -> Node | None:
         node: Node | None = self.root
@@ -110,7 +110,7 @@ class Tree:
             if folder := self._watched.get(watch):
                 for name, mask in masks.items():
                     self._look_at((folder, os.fsdecode(name)), mask)
-                    renamed = renamed or bool(mask & inotify.MOVED_TO)
+                    renamed = renamed or bool(mask & inotify_abi.MOVED_TO)
         for watch in events.relinked - events.ended:
             if file := self._watched_files.get(watch):
                 self.suspect(file)
@@ -200,10 +200,10 @@ class Tree:
             return None
         if self._watch_files and node.watch is None and stat.S_ISREG(node.mode):
             self._watch_file(node, descriptor, name)
-        if node.update(found) or mask & inotify.MODIFY:  # two writes can have one time
+        if node.update(found) or mask & inotify_abi.MODIFY:  # two writes can have one time
             for listener in self.listeners:
                 listener.modified(node)
-        elif mask & inotify.CLOSE_WRITE:
+        elif mask & inotify_abi.CLOSE_WRITE:
             for listener in self.listeners:
                 listener.closed(node)
         if node is old:

@@ -16,6 +16,7 @@ from warmcell_guest.agent.fs import entries
 from warmcell_guest.agent.fs.safe_open import open_beneath, remove_tree
 from warmcell_guest.agent.system import TEMPORARY_FOLDERS, closing
 from warmcell_guest.shared.calls import FileInfo, start_of
+from warmcell_guest.shared.paths import DRAFT, HOME, is_home_kept, spelled
 from warmcell_guest.shared.wire import FILE_CHUNK, KIB, MIB
 
 _DOUBTFUL_SIZE = 4 * KIB  # a file in /proc claims to be empty, and one in /sys to have this much
@@ -43,7 +44,10 @@ class UserPaths:
 
     def stat(self, path: str, follow_links: bool) -> FileInfo:
         found = os.stat(_resolved(path, follow=follow_links), follow_symlinks=follow_links)
-        return entries.describe(os.path.basename(path), found)
+        info = entries.describe(os.path.basename(path), found)
+        if info["type"] == "link":
+            info["target"] = spelled(os.path.realpath(path))
+        return info
 
     def page(self, path: str, after: str) -> list[FileInfo]:
         with closing(os.open(_resolved(path), os.O_RDONLY | os.O_DIRECTORY)) as folder:
@@ -124,7 +128,7 @@ class UserPaths:
 
     def _begin_draft(self, target: str) -> str:
         _make_parents(target)
-        self._draft = os.path.join(os.path.dirname(target), f".warmcell-{os.urandom(6).hex()}")
+        self._draft = os.path.join(os.path.dirname(target), DRAFT + os.urandom(6).hex())
         return self._draft
 
     def _publish_draft(self, target: str) -> bool:
@@ -211,8 +215,9 @@ def _require_removable(path: str) -> None:
 
 
 def _is_on_disk(folder: str) -> bool:
+    in_memory = TEMPORARY_FOLDERS.keys() - ({HOME} if is_home_kept() else set())
     with contextlib.suppress(OSError):  # the way to it may be what was moved
-        return os.stat(folder).st_dev not in {os.stat(other).st_dev for other in TEMPORARY_FOLDERS}
+        return os.stat(folder).st_dev not in {os.stat(other).st_dev for other in in_memory}
     return True
 
 

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from warmcell_guest.agent import linux
+from warmcell_guest.agent import home, linux
 from warmcell_guest.agent.fs import mount_points
 from warmcell_guest.agent.fs.changes import Changes
 from warmcell_guest.agent.fs.name_changes import NameChanges
@@ -20,7 +20,7 @@ from warmcell_guest.agent.linux import MS_BIND
 from warmcell_guest.agent.platforms import MOUNTS, Platform
 from warmcell_guest.agent.system import USER
 from warmcell_guest.shared.calls import MAX_PROCESSES, ChangedFile
-from warmcell_guest.shared.paths import WORKSPACE
+from warmcell_guest.shared.paths import HOME, WORKSPACE
 
 _PERMANENT_ASKERS = ("cell", "share")
 _SPARE_PLACE = Path("/mnt/project")  # for a project whose own path is taken, or is not one of Linux
@@ -51,6 +51,10 @@ class Workspace:
             self.merged = self._platform.merge(self.own) if self._has_second_disk else self.merged
             self.share.client = client.encode()
             linux.mount(self.merged, WORKSPACE, flags=MS_BIND)
+
+    def keep_home(self) -> None:
+        home.keep(self.own)
+        self._views[f"{HOME}/"] = ""
 
     @contextlib.contextmanager
     def opening_project(self, root: str, notebook_folder: str) -> Iterator[Path]:

@@ -61,8 +61,7 @@ class PackageHandlers:
             if self._is_mounted:
                 if os.path.samestat(os.fstat(source), os.stat(USER_BASE)):
                     return
-                linux.detach(USER_BASE)  # the user has removed the folder
-                self._is_mounted = False
+                self.unmount()  # the user has removed the folder
             os.fchown(source, USER, USER)
             before = f"{USER_BASE}.{os.urandom(4).hex()}"
             with as_user():
@@ -75,6 +74,11 @@ class PackageHandlers:
         with as_user(), contextlib.suppress(shutil.Error):  # what cannot be copied stays beside it
             shutil.copytree(before, USER_BASE, symlinks=True, dirs_exist_ok=True)
             shutil.rmtree(before, ignore_errors=True)
+
+    def unmount(self) -> None:
+        if self._is_mounted:
+            linux.detach(USER_BASE)
+            self._is_mounted = False
 
     @serves(calls.ListPackages)
     def list_packages(self) -> dict[str, str]:

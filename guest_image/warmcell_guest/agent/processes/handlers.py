@@ -23,8 +23,11 @@ class ProcessHandlers:
         stdin: bool = True,
         terminal: list[int] | None = None,
         followed: bool = False,
+        timeout: float | None = None,
     ) -> Future[calls.ProcessInfo]:
-        return self._table.start(id, command, cwd, env, stdin=stdin, terminal=terminal, followed=followed)
+        return self._table.start(
+            id, command, cwd, env, stdin=stdin, terminal=terminal, followed=followed, timeout=timeout
+        )
 
     @serves(calls.ListProcesses, quick=True)
     def describe_all(self) -> list[calls.ProcessInfo]:

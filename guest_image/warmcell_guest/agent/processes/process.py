@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import math
 import os
+import signal
 import time
 from collections import deque
 
@@ -36,12 +37,15 @@ class _Reader:
 
 
 class Process:
-    def __init__(self, id: str, command: str, child: Child, *, is_terminal: bool, followed: bool) -> None:
+    def __init__(
+        self, id: str, command: str, child: Child, *, is_terminal: bool, followed: bool, timeout: float | None
+    ) -> None:
         self.id = id
         self.pid = child.pid
         self.returncode: int | None = None
         self._command = command[:_MAX_COMMAND]
         self._started = time.time()
+        self._kill_at = time.monotonic() + (timeout or math.inf)
         self._is_terminal = is_terminal
         self._stdin = child.stdin
         self._outputs = child.outputs
@@ -58,7 +62,7 @@ class Process:
     @property
     def deadline(self) -> float:
         """When `pump` must be called, if nothing else happens."""
-        return min((reader.deadline for reader in self._readers), default=math.inf)
+        return min([self._kill_at, *(reader.deadline for reader in self._readers)])
 
     def describe(self) -> ProcessInfo:
         return {
@@ -99,7 +103,7 @@ class Process:
             left = _LARGEST_PIPE
             while left > 0 and (count := self.read(descriptor)):
                 left -= count
-        self.returncode, self._end_at_exit = returncode, self._log.end
+        self.returncode, self._end_at_exit, self._kill_at = returncode, self._log.end, math.inf
         self._close_stdin()
 
     def send_signal(self, number: int) -> None:
@@ -147,6 +151,9 @@ class Process:
 
     def pump(self, keep: int) -> None:
         """Move all that can be moved, and then cut the log down to `keep` bytes."""
+        if self._kill_at <= time.monotonic():
+            self._kill_at = math.inf
+            self.send_signal(signal.SIGKILL)
         self._readers = [reader for reader in self._readers if self._feed(reader)]
         self._writers = deque(writer for writer in self._writers if not _is_cancelled(writer[0]))
         while self._writers and self._write_input(*self._writers[0]):

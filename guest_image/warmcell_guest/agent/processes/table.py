@@ -53,6 +53,7 @@ class ProcessTable:
         stdin: bool,
         terminal: list[int] | None,
         followed: bool,
+        timeout: float | None,
     ) -> Future[ProcessInfo]:
         """We must not wait for the child: it may need us to answer for a shared folder."""
         if len(self._processes) >= MAX_PROCESSES:
@@ -61,7 +62,7 @@ class ProcessTable:
                 raise OSError(errno.EAGAIN, f"{MAX_PROCESSES} processes are already running")
             self.remove(ended[0].id)
         child = spawn(self._group, command, cwd, env, stdin=stdin, terminal=terminal)
-        process = Process(id, command, child, is_terminal=bool(terminal), followed=followed)
+        process = Process(id, command, child, is_terminal=bool(terminal), followed=followed, timeout=timeout)
         started: Future[ProcessInfo] = Future()
         self._processes[id], self._starting[child.report] = process, (process, started)
         return started

@@ -26,8 +26,7 @@ Chart = dict[str, Any]
 
 def of(figure: Any) -> list[Chart]:
     """One chart for each pair of axes. A chart's kind is that of its first series."""
-    panels = list(_panels(figure.axes))
-    plots = [axes for axes in panels if not hasattr(axes, "_colorbar")]
+    panels, plots = list(_panels(figure.axes)), plots_in(figure)
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         charts = {axes: _chart(axes) for axes in plots[:MAX_CHARTS]}
     if not charts:
@@ -50,6 +49,10 @@ def of(figure: Any) -> list[Chart]:
         last["truncated"] = True
         last["notes"].append(f"not read: {len(plots) - MAX_CHARTS} more charts")
     return list(charts.values())
+
+
+def plots_in(figure: Any) -> list[Any]:
+    return [axes for axes in _panels(figure.axes) if not hasattr(axes, "_colorbar")]
 
 
 def _panels(candidates: list[Any]) -> Iterator[Any]:

@@ -33,6 +33,7 @@ class Scale:
         self._is_used = self._has_unnamed = False
         self.is_categorical = isinstance(axis.get_converter(), category.StrCategoryConverter)
         self.is_periodic = "Period" in self._converter
+        self.is_time = "Date" in self._converter or self.is_periodic
 
     def meanings(self, positions: Any, kind: str, picks: slice | list[int] = slice(None)) -> Any:
         """What the picked positions of a series of this kind stand for."""
@@ -93,11 +94,10 @@ class Scale:
         if (scale := self._axis.get_scale()) != "linear":
             yield f"the {name} axis has a {scale} scale"
         places, labels = self._ticks
-        is_time = "Date" in self._converter or self.is_periodic
-        if labels and not is_time and (self._has_unnamed or not self._is_used):
+        if labels and not self.is_time and (self._has_unnamed or not self._is_used):
             ticks = [tick for tick in zip(places.tolist(), labels, strict=True) if not self.hides(tick[0])]
             yield f"positions on the {name} axis are labelled {listed(ticks)}"
-        elif not labels and not is_time and (ticks := self._rescaled_ticks()):
+        elif not labels and not self.is_time and (ticks := self._rescaled_ticks()):
             yield f"{name} values are as plotted, but the axis shows them as {listed(ticks)}"
 
     def _rescaled_ticks(self) -> list[tuple[float, str]]:
