@@ -20,7 +20,8 @@ from warmcell.settings import Settings
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-collect_ignore = [] if "LAB_EXPECTS" in os.environ else ["lab"]
+# These two folders run in environments of their own.
+collect_ignore = ["e2b_clients", *([] if "LAB_EXPECTS" in os.environ else ["lab"])]
 
 
 def pytest_addoption(parser):

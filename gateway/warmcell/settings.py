@@ -42,6 +42,12 @@ def seconds(value: object) -> float:
     return number
 
 
+def _true_or_false(value: object) -> bool:
+    if str(value).lower() not in ("true", "false", "1", "0"):
+        raise ValueError("true or false")
+    return str(value).lower() in ("true", "1")
+
+
 def _one_of(*choices: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         if value not in choices:
@@ -197,6 +203,7 @@ class Settings:
     tls_key: Path | None = _setting(None, _path, "Its key, unless that is in the same file.")
     allowed_hosts: tuple[str, ...] = _setting((), _hosts, "More names that the gateway answers to.")
     allowed_origins: tuple[str, ...] = _setting((), _origins, "Sites whose pages may call the gateway.")
+    e2b: bool = _setting(False, _true_or_false, "Answer E2B's API too, on the same port.")
     url: str | None = _setting(None, _url, "The gateway to use.")
     token: str | None = _setting(None, _token, "The token to send; for serve, the admin's.", secret=True)
     max_kernels: int = _setting(1000, _whole_number(1, 1_000_000), "The most kernels, awake or asleep.")
@@ -297,7 +304,7 @@ class Settings:
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 _OF_SERVERS = re.compile(
     r"(owner_)?max_(?!lifetime).*|allowed_.*|tls_.*|ip|port|base_path|pool.*|sizes|state_dir"
-    r"|egress_allow|preview_origin"
+    r"|egress_allow|preview_origin|e2b"
 )
 # Those that a kernelspec may give. A token there would be on show in the list of processes.
 KERNEL_SETTINGS = tuple(name for name in FIELDS if name != "token" and not _OF_SERVERS.fullmatch(name))

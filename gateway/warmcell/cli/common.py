@@ -47,8 +47,11 @@ def setting_flags(*names: str) -> Callable[[Command], Command]:
                 if default in (None, (), "")
                 else f"  [default: {f'{default:g}' if isinstance(default, float) else default}]"
             )
-            flag = flag_for(name)
-            command = click.option(flag, metavar="VALUE", help=FIELDS[name].metadata["help"] + shown)(command)
+            flag, help = flag_for(name), FIELDS[name].metadata["help"]
+            if isinstance(default, bool):
+                command = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=help)(command)
+            else:
+                command = click.option(flag, metavar="VALUE", help=help + shown)(command)
         return command
 
     return decorate

@@ -59,5 +59,8 @@ async def _serve(settings: Settings) -> None:
         shown_token = "$TOKEN" if settings.token else token
         click.echo(f"To use it: JUPYTER_GATEWAY_AUTH_TOKEN={shown_token} jupyter lab --gateway-url {url}")
         click.echo(f"For VS Code's Existing Jupyter Server: {url}/?token={shown_token}")
+        if settings.e2b:
+            click.echo(f"For E2B's SDK: E2B_API_URL={url} E2B_SANDBOX_URL={url} E2B_API_KEY=<key>")
+            click.echo("To make a key: warmcell token create --e2b OWNER")
         await stopping.wait()
         log.info("stopping; kernels are being suspended")

@@ -24,11 +24,12 @@ def token() -> None:
 @click.argument("owner")
 @click.option("--admin", is_flag=True, help="It reaches every owner's kernels, and the metrics.")
 @click.option("--expires", type=seconds, metavar="S", help="It ends after this many seconds; 0 = never.")
+@click.option("--e2b", is_flag=True, help="Spell it as E2B's SDK expects a key to be.")
 @setting_flags("state_dir", "home")
-def create(owner: str, admin: bool, expires: float | None, **flags: object) -> None:
+def create(owner: str, admin: bool, expires: float | None, e2b: bool, **flags: object) -> None:
     """Print a new token for OWNER. It cannot be shown again."""
     with _tokens(flags, "create token", owner=owner, admin=admin) as tokens:
-        click.echo(tokens.create(owner, admin=admin, expires_in=expires))
+        click.echo(tokens.create(owner, admin=admin, expires_in=expires, for_e2b=e2b))
 
 
 @token.command("list")

@@ -108,10 +108,20 @@ async def serving(
     """On leaving, kernels are suspended before connections are closed, which would interrupt their cells."""
     if sockets[0].family != socket.AF_UNIX:
         settings = dataclasses.replace(settings, port=sockets[0].getsockname()[1])  # no door may lead there
-    async with contextlib.AsyncExitStack() as last, open_gateway(settings, token) as gateway:
-        arguments, routes = {"gateway": gateway}, {**ROUTES, **more_routes}
+    async with (
+        contextlib.AsyncExitStack() as last,
+        open_gateway(settings, token) as gateway,
+        contextlib.AsyncExitStack() as first,
+    ):
+        arguments = {"gateway": gateway}
+        rules = _rules(settings, {**ROUTES, **more_routes}, arguments)
+        if settings.e2b:
+            from warmcell.server import e2b
+
+            sandboxes = await first.enter_async_context(e2b.open_sandboxes(gateway))
+            rules += _rules(settings, e2b.ROUTES, {**arguments, "sandboxes": sandboxes})
         application = _Application(
-            [(_pattern(settings.base_path, path), handler, arguments) for path, handler in routes.items()],
+            rules,
             default_handler_class=base.Handler,  # VS Code takes a 404 from /tree to mean no password
             default_handler_args=arguments,
             gateway=gateway,
@@ -135,6 +145,10 @@ async def serving(
             await asyncio.wait(accepting)
             for listener in sockets:
                 listener.close()
+
+
+def _rules(settings: Settings, routes: Mapping[str, type], arguments: Mapping[str, object]) -> list[Any]:
+    return [(_pattern(settings.base_path, path), handler, arguments) for path, handler in routes.items()]
 
 
 def _pattern(base_path: str, path: str) -> str:

@@ -50,7 +50,7 @@ class Handler(web.RequestHandler):
         self.gateway = gateway
         self.details: dict[str, object] = {}  # for the audit log
         self.kernel_id: str | None = None  # for the audit log, where the path names none
-        self._body = bytearray()
+        self.content = bytearray()
         self._received = 0
         self._work: asyncio.Task[Any] | None = None
         self._origin: str | None = None
@@ -116,7 +116,7 @@ class Handler(web.RequestHandler):
         """Called with each piece of the body."""
         if self.operation and self.operation.takes:
             self.transit.admit(len(chunk))
-            self._body += chunk
+            self.content += chunk
         return None
 
     async def unless_hung_up(self, work: Coroutine[Any, Any, T]) -> T:
@@ -131,7 +131,7 @@ class Handler(web.RequestHandler):
         return task.result()
 
     def body(self, shape: type[T]) -> T:
-        return decode(bytes(self._body).strip() or b"{}", shape, "the request's body")
+        return decode(bytes(self.content).strip() or b"{}", shape, "the request's body")
 
     def query(self, shape: type[T]) -> T:
         """A field that is a list takes each time that its name is given, and any other the last."""
@@ -148,7 +148,7 @@ class Handler(web.RequestHandler):
 
     def reply(self, value: object = None, status: int | None = None) -> None:
         assert self.operation is not None
-        self._send(status or self.operation.status, value)
+        self.send(status or self.operation.status, value)
 
     def cut_off(self) -> None:
         """Called when the caller's token has ended in the middle of the request."""
@@ -213,7 +213,10 @@ class Handler(web.RequestHandler):
                 sockets.linger(self._stream)
         if status_code in headers:
             self.set_header(*headers[status_code])
-        self._send(status_code, problem)
+        self.refuse(status_code, problem)
+
+    def refuse(self, status: int, problem: models.Problem) -> None:
+        self.send(status, problem)
 
     def log_exception(
         self, typ: type[BaseException] | None, value: BaseException | None, tb: TracebackType | None
@@ -227,7 +230,7 @@ class Handler(web.RequestHandler):
         elif not isinstance(value, web.HTTPError):
             log.error("a request failed", exc_info=value, extra=_fields(self))
 
-    def _send(self, status: int, value: object) -> None:
+    def send(self, status: int, value: object) -> None:
         self.set_status(status)
         body, stream = b"" if status == 204 else msgspec.json.encode(value), self._stream
         if body:
@@ -239,7 +242,7 @@ class Handler(web.RequestHandler):
             unsent.add(len(body))
             stream.write(b"").add_done_callback(lambda _: unsent.release())
 
-    async def _authorise(self, needed: Access) -> None:
+    def identify(self) -> Token:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
         offers = [credentials.strip()] if scheme.lower() in ("token", "bearer") else []
         # A browser's WebSocket has no headers.
@@ -251,12 +254,19 @@ class Handler(web.RequestHandler):
             raise errors.Unauthorized(
                 "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
             )
-        self.caller, self.transit = caller, self.gateway.in_flight.transit(caller)
+        return caller
+
+    async def find_kernel(self) -> None:
+        if "id" in self.path_kwargs:
+            self.kernel = await self.service.get(self.path_kwargs["id"])
+
+    async def _authorise(self, needed: Access) -> None:
+        self.caller = caller = self.identify()
+        self.transit = self.gateway.in_flight.transit(caller)
         self.gateway.in_flight.enter(self, caller, self.cut_off)
         self._admitted = True
         self.service = self.gateway.service_for(caller)
-        if "id" in self.path_kwargs:
-            self.kernel = await self.service.get(self.path_kwargs["id"])
+        await self.find_kernel()
         if needed > (Access.KERNEL if caller.kernel else Access.ADMIN if caller.admin else Access.OWNER):
             raise errors.Forbidden(f"this needs an {needed.name.lower()}'s token")
 

@@ -39,8 +39,8 @@ class Changes(Handler):
         self.reply(await self.kernel.take_changes())
 
 
-class _File(Sending, Receiving):
-    """What the two routes to a file share. They differ in where the request names it."""
+class FileRoute(Sending, Receiving):
+    """What the routes to a file share. They differ in where the request names it."""
 
     def named_path(self) -> str:
         raise NotImplementedError
@@ -54,7 +54,10 @@ class _File(Sending, Receiving):
             if isinstance(found, Download):
                 await self._send_download(found, is_part=span is not None)
                 return
-        self.reply(found)
+        self.send_folder(found)
+
+    def send_folder(self, entries: list[Entry]) -> None:
+        self.reply(entries)
 
     async def _send_download(self, found: Download, *, is_part: bool) -> None:
         self.set_header("Accept-Ranges", "bytes")
@@ -83,7 +86,7 @@ class _File(Sending, Receiving):
         return ByteRange(first, last - first + 1) if first <= last else None
 
 
-class Files(_File):
+class Files(FileRoute):
     def named_path(self) -> str:
         return workspace.relative(self.path_kwargs["path"], root=True)
 
@@ -102,9 +105,9 @@ class Files(_File):
         self.reply()
 
 
-class AnyFile(_File):
+class AnyFile(FileRoute):
     def named_path(self) -> str:
-        return _path_in_query(self)
+        return path_in_query(self)
 
     @operation(
         _READ + _ANYWHERE,
@@ -142,7 +145,7 @@ class Stat(Handler):
     )
     async def get(self, id: str) -> None:
         follow_links = self.query(models.StatQuery).follow_links
-        self.reply(await self.kernel.stat(_path_in_query(self), follow_links=follow_links))
+        self.reply(await self.kernel.stat(path_in_query(self), follow_links=follow_links))
 
 
 class MakeFolder(Handler):
@@ -169,7 +172,7 @@ class Move(Handler):
         self.reply()
 
 
-def _path_in_query(handler: Handler) -> str:
+def path_in_query(handler: Handler) -> str:
     """Tornado's own reading turns control characters into spaces, which would name another file."""
     try:
         path = handler.request.query_arguments["path"][-1].decode()

@@ -23,7 +23,7 @@ ByteSink = Callable[[bytes], Awaitable[None]]
 class Sending(Handler):
     """A route that answers a piece at a time."""
 
-    _has_begun = False
+    has_begun = False
 
     @property
     def wants_events(self) -> bool:
@@ -33,12 +33,12 @@ class Sending(Handler):
         """Answer in NDJSON: each event that `run` hears, and then the one that it returns."""
         self.set_header("Content-Type", NDJSON)
         try:
-            last = await run(self._send_event)
+            last = await run(self.send_event)
         except WarmcellError as error:
-            if not self._has_begun:
+            if not self.has_begun:
                 raise
             last = {"type": "problem", "status": error.status, **msgspec.to_builtins(Problem.of(error))}
-        await self._send_event(last)
+        await self.send_event(last)
 
     async def send_bytes(self, run: Callable[[ByteSink], Awaitable[None]]) -> None:
         """Answer with the bytes that `run` gives."""
@@ -46,21 +46,28 @@ class Sending(Handler):
         self.set_header("Content-Type", BYTES)
         self.set_header("Content-Disposition", "attachment")
         try:
-            await run(self._send_piece)
+            await run(self.send_piece)
         except (WarmcellError, StreamClosedError):
-            if not self._has_begun:
+            if not self.has_begun:
                 raise
-            self.cut_off()  # too late for a status; the client finds the body short
-            self.depart()
-            self.detach()
+            self.abort()
 
-    async def _send_event(self, event: Event) -> None:
+    def abort(self) -> None:
+        """It is too late for a status, so let the client find the body short."""
+        self.cut_off()
+        self.depart()
+        self.detach()
+
+    async def send_event(self, event: object) -> None:
+        line = msgspec.json.encode(event)
+        for character in "\x85\u2028\u2029":  # at which httpx and others would end a line
+            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
         with contextlib.suppress(StreamClosedError):  # the hang-up is about to cancel us
-            await self._send_piece(msgspec.json.encode(event) + b"\n")
+            await self.send_piece(line + b"\n")
 
-    async def _send_piece(self, data: bytes) -> None:
+    async def send_piece(self, data: bytes) -> None:
         self.set_header("X-Accel-Buffering", "no")  # or nginx would hold it back
-        self._has_begun = True
+        self.has_begun = True
         self.write(data)
         await asyncio.shield(self.flush())  # Tornado's futures must not be cancelled
 

@@ -18,6 +18,7 @@ ADMIN = "admin"
 MAX_FOR_A_KERNEL = 100
 
 _OWNER = re.compile(r"\w[\w.@+-]{0,127}")
+_SPELLING = "wc_{}_{}"  # its id, and its secret part
 
 
 class Token(msgspec.Struct, frozen=True):
@@ -50,7 +51,9 @@ class Tokens:
         """Connect now, so that a later shortage of descriptors does not lock the owners out."""
         self._select("0")
 
-    def create(self, owner: str, *, admin: bool = False, expires_in: float | None = None) -> str:
+    def create(
+        self, owner: str, *, admin: bool = False, expires_in: float | None = None, for_e2b: bool = False
+    ) -> str:
         if not _OWNER.fullmatch(owner):
             raise InvalidInput(f"{owner!r} cannot name an owner; use up to 128 letters, digits and . _ @ + -")
         if owner == ADMIN and not admin:
@@ -58,9 +61,8 @@ class Tokens:
                 f"{ADMIN!r} owns the kernels of the `token` setting; add --admin, or choose another name"
             )
         now = time.time()
-        return self._insert(
-            Token(secrets.token_hex(6), owner, admin, now, now + expires_in if expires_in else None)
-        )
+        token = Token(secrets.token_hex(6), owner, admin, now, now + expires_in if expires_in else None)
+        return self._insert(token, "e2b_{}{}" if for_e2b else _SPELLING)
 
     def mint(self, parent: Token, kernel_id: str, expires_in: float) -> tuple[str, Token]:
         with self._minting:
@@ -89,14 +91,19 @@ class Tokens:
             (token for token in self._select("digest = ?", _digest(secret)) if self.holds(token)), None
         )
 
+    def find(self, id: str) -> Token | None:
+        """The token with this id, if it is still good."""
+        found = [self._admin] if id == self._admin.id else self._select("id = ?", id)
+        return next(filter(self.holds, found), None)
+
     def holds(self, token: Token) -> bool:
         """Whether a token that was once good still is."""
         ids = {token.id, token.parent or token.id} - {self._admin.id}
         has_expired = token.expires is not None and token.expires <= time.time()
         return not has_expired and all(self._select("id = ?", id) for id in ids)
 
-    def _insert(self, token: Token) -> str:
-        secret = f"wc_{token.id}_{secrets.token_hex(24)}"
+    def _insert(self, token: Token, spelling: str = _SPELLING) -> str:
+        secret = spelling.format(token.id, secrets.token_hex(24))
         self._run(
             "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
             *msgspec.structs.astuple(token),
