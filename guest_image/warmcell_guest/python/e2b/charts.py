@@ -43,7 +43,7 @@ def of(figure: Any) -> Shape | None:
 
 def _chart(axes: Any) -> Shape:
     """Its type is that of its first series, and series of other types are left out."""
-    unknown = {"type": "unknown", "title": _text(axes.get_title()), "elements": []}
+    unknown: Shape = {"type": "unknown", "title": _text(axes.get_title()), "elements": []}
     if axes.name != "rectilinear":
         return unknown
     scales = {"x": Scale(axes.xaxis), "y": Scale(axes.yaxis)}
