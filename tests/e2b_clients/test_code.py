@@ -8,6 +8,7 @@ PLOTS = """
 import matplotlib.pyplot as plt
 plt.plot([1, 2], [3, 5], label="up"); plt.xlabel("Time (s)"); plt.title("Line"); plt.show()
 plt.bar(["a", "b"], [4, 6]); plt.show()
+plt.boxplot([[1, 2, 3, 4, 50]], tick_labels=["c"]); plt.show()
 """
 
 
@@ -44,12 +45,13 @@ def test_data_in_e2bs_shapes(run):
 
 
 def test_charts_in_e2bs_shapes(run):
-    line, bars = (result.chart for result in run(PLOTS).results if result.png)
+    line, bars, boxes = (result.chart for result in run(PLOTS).results if result.png)
     assert isinstance(line, LineChart)
     assert (line.title, line.x_unit, line.elements[0].label) == ("Line", "s", "up")
     assert line.elements[0].points == [(1, 3), (2, 5)]
     assert isinstance(bars, BarChart)
     assert [(bar.label, bar.value) for bar in bars.elements] == [("a", 4), ("b", 6)]
+    assert [(box.label, box.median, box.max, box.outliers) for box in boxes.elements] == [("c", 3, 4, [50])]
 
 
 def test_variables_are_for_one_call(run):

@@ -85,7 +85,7 @@ def test_a_command_whose_sandbox_is_killed_says_so(create):
     sandbox = create()
     sleeping = sandbox.commands.run("sleep 1000", background=True)
     sandbox.kill()
-    with pytest.raises(TimeoutException, match="killed"):
+    with pytest.raises(TimeoutException, match="killed during this call"):
         sleeping.wait()
 
 

@@ -15,7 +15,7 @@ from tornado.iostream import StreamClosedError
 
 from warmcell._util import aio
 from warmcell._util.units import MIB
-from warmcell.errors import InvalidInput, TimedOut, TooLarge, Unsupported, WarmcellError
+from warmcell.errors import InvalidInput, TimedOut, TooLarge, Unavailable, Unsupported, WarmcellError
 from warmcell.models import Problem
 from warmcell.protocol.message import decode
 from warmcell.server.e2b.base import InSandbox, NotRunning
@@ -28,6 +28,7 @@ MAX_MESSAGE = 16 * MIB
 
 _ENVELOPE = struct.Struct("!BI")
 _KEEPALIVE = 50  # seconds, unless the caller asks for less
+_INTERNAL = "internal", 500
 _CODES = {  # by our status: Connect's code, and the status that goes with that
     400: ("invalid_argument", 400),
     401: ("unauthenticated", 401),
@@ -82,7 +83,7 @@ class Unary(InSandbox):
         if _is_from_the_proxy(status, problem):
             super().refuse_as_envd(status, problem)
         else:
-            code, status = _CODES.get(status, ("internal", 500))
+            code, status = _CODES.get(status, _INTERNAL)
             self.send_failure(status, {"code": code, "message": problem.message})
 
     def send_failure(self, status: int, error: dict[str, str]) -> None:
@@ -115,11 +116,9 @@ class Streaming(Unary, Sending):
         except WarmcellError as error:
             if not self.has_begun:
                 raise
-            if self.has_gone:
-                self.abort()  # as at E2B, where the SDK then asks if the sandbox is running
-            else:
-                code, _ = _CODES.get(error.status, ("internal", 500))
-                self.send_failure(200, {"code": code, "message": str(error)})
+            cause = Unavailable("the sandbox was killed during this call") if self.has_gone else error
+            code, status = _CODES.get(cause.status, _INTERNAL)
+            self.send_failure(status, {"code": code, "message": str(cause)})
         else:
             self.finish(envelope({}, END))
 
