@@ -75,7 +75,7 @@ def test_the_home_outlives_a_gateway_that_is_killed(create, gateway):
     sandbox = create()
     sandbox.files.write("uploaded", "1")
     sandbox.run_code("open('by_a_cell', 'w').write('2')")
-    sandbox.commands.run("echo -n 3 > ~/by_a_command")
+    sandbox.commands.run("echo -n 3 > ~/by_a_command; sync")  # or a VM takes a few seconds to write them
     gateway.stop(kill=True)
     gateway.start()
     assert sandbox.commands.run("cat uploaded by_a_cell by_a_command; pwd").stdout == "123/home/user\n"

@@ -162,3 +162,18 @@ def test_a_notebook_installs_and_its_folder_gets_none_of_it(way, request, tmp_pa
         output_of(client, "%pip install apple\nimport apple; open('seen', 'w').write(apple.version)")
         wait_for((tmp_path / "seen").exists)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("seen", "1.0")]
+
+
+def test_a_kernel_that_keeps_its_home_keeps_its_packages_there_too(gateway):
+    def shell(kernel, command):
+        return gateway.http.post(f"{kernel}/commands", json={"command": command}).json()["stdout"]
+
+    with gateway.kernel(keep_home=True) as kernel:
+        assert "Successfully installed" in shell(kernel, "echo kept > ~/note; pip install apple")
+        assert gateway.http.post(f"{kernel}/save", json={"name": "orchard"}).status_code == 201
+        gateway.http.post(f"{kernel}/restart")
+        with gateway.kernel(start_from="orchard") as copy:
+            gateway.http.post(f"{copy}/restart")
+            for one in (kernel, copy):
+                assert shell(one, "bash -lc apple; cat ~/note /workspace/note") == "apple 1.0\nkept\nkept\n"
+                assert gateway.execute(one, "import apple, os; os.getcwd()")["text"] == "'/home/user'"

@@ -123,7 +123,7 @@ class Execute(_OfContexts, Sending):
             value = f"the context has lost its variables, and starts anew for the next cell: {ended}"
             await self._tell(Event("error", name="ContextEnded", value=value))
         with contextlib.suppress(GuestError):  # the host's disk is full, and a later call will save them
-            await self.kernel.take_changes()  # which puts the cell's files on the disk
+            await self.kernel.take_changes()  # at which gVisor saves the cell's files
         return count
 
     async def _tell(self, event: Event) -> None:

@@ -118,7 +118,7 @@ class _Following(_OfProcesses, rpc.Streaming):
         if name not in followers:
             helpers.discard(self.kernel, process)
         with contextlib.suppress(GuestError):  # the host's disk is full, and a later call will save them
-            await self.kernel.take_changes()  # which puts the command's files on the disk
+            await self.kernel.take_changes()  # at which gVisor saves the command's files
         status = f"exit status {code}"
         end = {"exitCode": code, "exited": True, "status": status, **({"error": status} if code else {})}
         await self.say({"event": {"end": end}})
