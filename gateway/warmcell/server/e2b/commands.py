@@ -97,7 +97,7 @@ class _OfProcesses(rpc.Unary):
 
 
 class _Following(_OfProcesses, rpc.Streaming):
-    keepalive: object = {"event": {"keepalive": {}}}  # noqa: RUF012
+    keepalive: object = {"event": {"keepalive": {}}}
 
     async def follow(self, process: ProcessModel, offset: int) -> None:
         """Stream a process's output and its end. Once that has been told, the guest forgets it."""

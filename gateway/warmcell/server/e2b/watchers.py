@@ -78,7 +78,7 @@ class RemoveWatcher(_Watching):
 
 
 class WatchDir(_Watching, Streaming):
-    keepalive: object = {"keepalive": {}}  # noqa: RUF012
+    keepalive: object = {"keepalive": {}}
 
     @operation(
         "Watch a folder until the caller leaves", Access.KERNEL, action="watch folder", takes=NewWatcher
