@@ -24,8 +24,8 @@ class Host:
 
     @property
     def env(self):
-        settings = environment(
-            home=self.home, state_dir=self.state_dir, image="small", **BACKENDS[self.backend]
+        settings = environment(  # with no spares, which would count as VMs that a test has left
+            home=self.home, state_dir=self.state_dir, image="small", pool=0, **BACKENDS[self.backend]
         )
         return settings | {"JUPYTER_DATA_DIR": str(self.jupyter)}
 
