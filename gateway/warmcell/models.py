@@ -1,8 +1,9 @@
 """What the gateway's routes take and give. The SDK reads the same shapes."""
 
+import contextlib
 import http
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -36,6 +37,7 @@ NO_SUCH_ROUTE = "there is no such route"
 NDJSON = "application/x-ndjson"
 MAX_ENV = 128 * 1024
 MAX_PAGE = 1000
+MAX_COMMAND = 1000  # characters of a command that describe its process
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -122,11 +124,10 @@ class KernelUpdate(PolicyOptions, forbid_unknown_fields=True):
         allow = list(map(str, before.allow)) if self.allow is None else self.allow
         named = before.services if self.services is None else self.services
         try:
-            return Doors.of(allow, {name: one or before.services[name] for name, one in named.items()})
+            with validating():
+                return Doors.of(allow, {name: one or before.services[name] for name, one in named.items()})
         except KeyError as error:
             raise errors.InvalidInput(f"the kernel has no service {str(error)[:70]} to keep") from None
-        except ValueError as error:
-            raise errors.InvalidInput(str(error)) from None
 
 
 class KernelQuery(msgspec.Struct, omit_defaults=True):
@@ -208,7 +209,7 @@ class NewProcess(msgspec.Struct, forbid_unknown_fields=True):
 class ProcessModel(msgspec.Struct):
     id: str
     pid: int  # in the guest
-    command: str  # its first 1000 characters
+    command: str  # its first MAX_COMMAND characters
     pty: bool
     started_at: str
     exit_code: int | None  # None while it runs; 128 and the number, for a signal
@@ -420,6 +421,15 @@ class KernelspecList(msgspec.Struct):
 def cursor(created_at: str, id: str) -> str:
     """A kernel's place in a list."""
     return f"{created_at}_{id}"
+
+
+@contextlib.contextmanager
+def validating() -> Iterator[None]:
+    """Turn a shape's refusal into InvalidInput, as decoding would, where the shape is built by hand."""
+    try:
+        yield
+    except ValueError as error:
+        raise errors.InvalidInput(str(error)) from None
 
 
 def _check_names(alias: str | None, labels: dict[str, str]) -> None:

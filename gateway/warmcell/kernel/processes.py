@@ -13,8 +13,8 @@ from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.kernel_process import KernelProcess
 from warmcell.kernel.lifecycle import State
 from warmcell.link.stream import Stream, StreamReset
-from warmcell.models import NewProcess, Output, OutputSink, ProcessModel, TerminalSize
-from warmcell.protocol.message import timestamp
+from warmcell.models import MAX_COMMAND, NewProcess, Output, OutputSink, ProcessModel, TerminalSize
+from warmcell.protocol.message import guest_timestamp
 from warmcell_guest.shared import calls, streams
 from warmcell_guest.shared.calls import OUTPUT_RECORD
 from warmcell_guest.shared.paths import WORKSPACE
@@ -22,8 +22,6 @@ from warmcell_guest.shared.requests import StreamRequest
 from warmcell_guest.shared.wire import Capability
 
 _MAX_KEPT = 8 * MIB  # more than an agent keeps of one process's output
-_MAX_COMMAND = 1000
-_MAX_TIME = 2**35
 _CHANNELS: dict[int, Literal["stdout", "stderr"]] = {calls.STDOUT: "stdout", calls.STDERR: "stderr"}
 
 
@@ -171,12 +169,12 @@ def _exit_code(return_code: int) -> int:
 
 
 def _model(info: calls.ProcessInfo) -> ProcessModel:
-    code, started = info["returncode"], timestamp(min(max(info["started"], 0), _MAX_TIME))
+    code, started = info["returncode"], guest_timestamp(info["started"])
     exit_code = None if code is None else _exit_code(code)
     return ProcessModel(
         info["id"],
         info["pid"],
-        info["command"][:_MAX_COMMAND],
+        info["command"][:MAX_COMMAND],
         info["pty"],
         started,
         exit_code,

@@ -50,6 +50,11 @@ def timestamp(unix_time: float | None = None) -> str:
     return moment.strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
+def guest_timestamp(unix_time: float) -> str:
+    """Format a time that a guest has given, which may be outside any calendar."""
+    return timestamp(min(max(unix_time, 0), 2**35))
+
+
 def _as_utf8(part: bytes) -> bytes:
     # ipykernel writes a lone surrogate as the byte it stands for, and leaves the repair to readers.
     return part if part.isascii() else part.decode(errors="replace").encode()

@@ -53,7 +53,7 @@ class Sending(Handler):
             self.abort()
 
     def abort(self) -> None:
-        """It is too late for a status, so let the client find the body short."""
+        """Hang up, where it is too late for a status. The client finds the body short."""
         self.cut_off()
         self.depart()
         self.detach()

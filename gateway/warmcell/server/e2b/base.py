@@ -2,9 +2,19 @@
 
 import base64
 import binascii
+import contextlib
 from collections.abc import Mapping
+from typing import TypeVar
 
-from warmcell.errors import InvalidInput, KernelDead, NotFound, Unauthorized, Unsupported, WarmcellError
+from warmcell.errors import (
+    GuestError,
+    InvalidInput,
+    KernelDead,
+    NotFound,
+    Unauthorized,
+    Unsupported,
+    WarmcellError,
+)
 from warmcell.models import Problem
 from warmcell.server.base import Handler
 from warmcell.server.e2b.lease import Sandbox
@@ -12,11 +22,13 @@ from warmcell.server.e2b.sandboxes import Sandboxes
 from warmcell.server.gateway import Gateway
 from warmcell.server.tokens import Token
 
+T = TypeVar("T")
+
 USER = "user"
 
 
 class NotRunning(WarmcellError):
-    """The SDK knows this by its status, and by the words "was not found"."""
+    """A sandbox is paused or gone. The SDK knows this by its status, and by the words "was not found"."""
 
     status = 502
 
@@ -56,15 +68,13 @@ class Control(Route):
         if "id" in self.path_kwargs:
             self.sandbox = await self.sandboxes.look(self.kernel)
 
-    def reply_with_page(
-        self, items: Mapping[str, object], after: str, limit: int, *, newest_first: bool
-    ) -> None:
-        """`items` are by their cursors, which sort as their ages do."""
+    def page_of(self, items: Mapping[str, T], after: str, limit: int, *, newest_first: bool) -> list[T]:
+        """Choose a page, and name the next in a header. `items` are by cursors that sort as their ages do."""
         later = (place for place in items if not after or (place < after if newest_first else place > after))
         places = sorted(later, reverse=newest_first)
         if len(places) > limit:
             self.set_header("X-Next-Token", places[limit - 1])
-        self.reply([items[place] for place in places[:limit]])
+        return [items[place] for place in places[:limit]]
 
 
 class InSandbox(Route):
@@ -99,6 +109,11 @@ class InSandbox(Route):
             raise NotRunning(id) from None
         if sandbox.lease.is_paused:
             raise NotRunning(id, "it is paused, so connect to it first")
+
+    async def save_files(self) -> None:
+        """Have gVisor put what a process wrote on the disk, which it does when it is asked for changes."""
+        with contextlib.suppress(GuestError):  # the host's disk is full, and a later call will save them
+            await self.kernel.take_changes()
 
     def named_user(self) -> str:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")

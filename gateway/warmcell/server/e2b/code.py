@@ -1,13 +1,12 @@
 """The code interpreter's routes: running a cell, and contexts."""
 
-import contextlib
 import time
 
 import msgspec
 
 from warmcell._util.text import without_colour
-from warmcell.errors import GuestError, InvalidInput, WarmcellError
-from warmcell.models import NDJSON, Cell, Env, PathText, ProcessModel
+from warmcell.errors import InvalidInput, WarmcellError
+from warmcell.models import NDJSON, Cell, Env, PathText, ProcessModel, validating
 from warmcell.server.e2b import helpers
 from warmcell.server.e2b.base import InSandbox
 from warmcell.server.e2b.contexts import SandboxContexts, checked_language
@@ -84,10 +83,8 @@ class Execute(_OfContexts, Sending):
         wanted = self.body(Code)
         if wanted.context_id and wanted.language:
             raise InvalidInput("give a context or a language, and not both")
-        try:
+        with validating():
             cell = Cell(wanted.code, env=wanted.env_vars or {}, forms="e2b")
-        except ValueError as error:
-            raise InvalidInput(str(error)) from None
         self.set_header("Content-Type", NDJSON)
         await self.unless_hung_up(self._run(cell, wanted.context_id or checked_language(wanted.language)))
         if self.has_gone:
@@ -122,8 +119,7 @@ class Execute(_OfContexts, Sending):
         except helpers.Ended as ended:
             value = f"the context has lost its variables, and starts anew for the next cell: {ended}"
             await self._tell(Event("error", name="ContextEnded", value=value))
-        with contextlib.suppress(GuestError):  # the host's disk is full, and a later call will save them
-            await self.kernel.take_changes()  # at which gVisor saves the cell's files
+        await self.save_files()
         return count
 
     async def _tell(self, event: Event) -> None:

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from warmcell.errors import GuestError, InvalidInput, NotFound, Unsupported
-from warmcell.models import Env, NewProcess, Output, PathText, ProcessModel, Script, TerminalSize
+from warmcell.errors import InvalidInput, NotFound, Unsupported
+from warmcell.models import Env, NewProcess, Output, PathText, ProcessModel, Script, TerminalSize, validating
 from warmcell.server.e2b import helpers, paths, rpc
 from warmcell.server.e2b.shapes import Shape
 from warmcell.server.operations import Access, operation
@@ -77,7 +77,7 @@ class MoreInput(Shape):
 
 
 class InputEvent(Shape):
-    """One of the two, or else a keepalive."""
+    """A message in a stream of input. One with neither field is a keepalive."""
 
     start: OfProcess | None = None
     data: MoreInput | None = None
@@ -117,8 +117,7 @@ class _Following(_OfProcesses, rpc.Streaming):
                 del followers[name]
         if name not in followers:
             helpers.discard(self.kernel, process)
-        with contextlib.suppress(GuestError):  # the host's disk is full, and a later call will save them
-            await self.kernel.take_changes()  # at which gVisor saves the command's files
+        await self.save_files()
         status = f"exit status {code}"
         end = {"exitCode": code, "exited": True, "status": status, **({"error": status} if code else {})}
         await self.say({"event": {"end": end}})
@@ -130,7 +129,7 @@ class Start(_Following):
         wanted = await self.message(NewCommand)
         if wanted.tag:
             raise Unsupported("warmcell knows a command only by its pid; leave `tag` out")
-        try:
+        with validating():
             new = NewProcess(
                 _EXEC + shlex.join([wanted.process.cmd, *wanted.process.args]),
                 paths.absolute(wanted.process.cwd or ""),
@@ -141,8 +140,6 @@ class Start(_Following):
                 timeout=self.timeout,
                 followed=True,
             )
-        except ValueError as error:
-            raise InvalidInput(str(error)) from None
         process = await self.kernel.start_process(new)
         self.details["process"] = process.id
         await self.answer(self.follow(process, 0))

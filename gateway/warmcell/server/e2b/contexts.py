@@ -82,7 +82,7 @@ class SandboxContexts:
         raise NotFound(f"there is no context {id[:64]!r}; it was removed, or its sandbox was restarted")
 
     async def _start(self, context: Context) -> Context:
-        """Its old process, if it has one, stays until the new one is ready."""
+        """Give a context a new process. Its old one, if it has one, stays until the new one is ready."""
         language, id, cwd, old = context
         new = await helpers.start(self._kernel, self._transit, CONTEXT, language, id, cwd, cwd=cwd)
         if old:

@@ -8,7 +8,7 @@ import urllib.parse
 
 from warmcell._util.units import MIB
 from warmcell.errors import InvalidInput, Unsupported, WarmcellError
-from warmcell.models import KernelUpdate, NewKernel
+from warmcell.models import KernelUpdate, NewKernel, validating
 from warmcell.protocol.message import timestamp
 from warmcell.server.e2b import shapes, snapshots
 from warmcell.server.e2b.base import Control, InSandbox
@@ -39,16 +39,16 @@ class AllSandboxes(_Granting):
             earliest = unix_time(query.startedAfter) if query.startedAfter else 0
         except ValueError:
             raise InvalidInput("`startedAfter` must be a time, such as 2030-01-31T12:00:00Z") from None
-        found = [
-            sandbox
+        found = {
+            sandbox.model.cursor: sandbox
             for sandbox in await among(self.service)
             if sandbox.state in states
             and metadata.items() <= sandbox.metadata.items()
             and query.template in ("", sandbox.template)
             and sandbox.started >= earliest
-        ]
-        details = {sandbox.model.cursor: shapes.detail(sandbox) for sandbox in found}
-        self.reply_with_page(details, query.nextToken, query.limit, newest_first=query.order == "desc")
+        }
+        page = self.page_of(found, query.nextToken, query.limit, newest_first=query.order == "desc")
+        self.reply(list(map(shapes.detail, page)))
 
     @operation("Create a sandbox", Access.OWNER, status=201, action="create", takes=shapes.NewSandbox)
     async def post(self) -> None:
@@ -65,7 +65,7 @@ class AllSandboxes(_Granting):
         )
         kernelspec = await snapshots.kernelspec_for(wanted.template, self.service, self.gateway.settings)
         retry = self.request.headers.get("Idempotency-Key")  # as an alias, it finds what the first try made
-        try:
+        with validating():
             new = NewKernel(
                 name=kernelspec,
                 alias=f"e2b-{hashlib.sha256(retry.encode()).hexdigest()[:32]}" if retry else None,
@@ -76,8 +76,6 @@ class AllSandboxes(_Granting):
                 allow=wanted.network.allowed() if wanted.network else [],
                 keep_home=True,
             )
-        except ValueError as error:
-            raise InvalidInput(str(error)) from None
         async with await self.service.create(new) as kernel:
             self.kernel_id = kernel.id
             if kernel.is_new:  # the time that it took to start is not the caller's
@@ -143,10 +141,8 @@ class Retention(Control):
 class Network(Control):
     @operation("Replace a sandbox's doors", Access.OWNER, status=204, action="update", takes=shapes.Network)
     async def put(self, id: str) -> None:
-        try:
+        with validating():
             changes = KernelUpdate(allow=self.body(shapes.Network).allowed())
-        except ValueError as error:
-            raise InvalidInput(str(error)) from None
         await self.kernel.update(changes)
         self.reply()
 

@@ -12,7 +12,7 @@ import msgspec
 
 from warmcell._util import aio, text
 from warmcell.errors import GuestError, InvalidInput, WarmcellError
-from warmcell.models import NewProcess, Output, ProcessModel
+from warmcell.models import MAX_COMMAND, NewProcess, Output, ProcessModel
 from warmcell.protocol.message import decode
 from warmcell.server.e2b.rpc import once
 from warmcell.server.inflight import Transit
@@ -22,12 +22,11 @@ from warmcell_guest.shared.paths import CODE
 
 # A cell may have changed PATH and PYTHONPATH.
 _PYTHON = f"PYTHONPATH={CODE}${{PYTHONPATH:+:$PYTHONPATH}} exec /usr/bin/python3 -P -m "
-_MAX_COMMAND = 1000  # the agent remembers no more, and the command is all that we know a helper by
 _MAX_COMPLAINT = 2000
 
 
 class Event(msgspec.Struct):
-    """Of a helper's answer, or of a cell in the kernel."""
+    """One piece of a helper's answer, or of the output of a cell in the kernel."""
 
     type: str
     text: str = ""
@@ -68,7 +67,7 @@ async def start(
 ) -> ProcessModel:
     """Start a helper, and wait until it is ready."""
     command = _PYTHON + shlex.join([module, *arguments])
-    if len(command) >= _MAX_COMMAND:
+    if len(command) >= MAX_COMMAND:  # the command is all that we know a helper by
         raise InvalidInput("the folder's path is too long; give one of up to 700 characters")
     process = await kernel.start_process(NewProcess(command, cwd, timeout=timeout, followed=True))
     try:

@@ -15,7 +15,10 @@ MAX_METADATA = 30  # the labels that are left
 
 
 class Lease(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields' names are a stored format: add to them, and rename none. A label holds 256 characters."""
+    """How long a sandbox may run, and what happens then.
+
+    The fields' names are a stored format: add to them, and rename none. A label holds 256 characters.
+    """
 
     version: Literal[1] = 1
     key: str  # the id of the API key that last connected
@@ -52,7 +55,7 @@ class Sandbox(NamedTuple):
 
     @property
     def state(self) -> Literal["running", "paused"]:
-        """One that was suspended for being idle is running, since any request wakes it."""
+        """Its state to E2B. One that was suspended for being idle is running, as any request wakes it."""
         return "paused" if self.lease.is_paused else "running"
 
     @property
@@ -80,7 +83,10 @@ class Sandbox(NamedTuple):
 
 
 def parent_mark(parent: str | None) -> str:
-    """A fork has its parent's labels. One that was made through another door must not end with that lease."""
+    """What ties a lease to one kernel: the start of the id of that kernel's parent.
+
+    A fork has its parent's labels. One that was made through another door must not end with that lease.
+    """
     return (parent or "")[:8]
 
 

@@ -5,7 +5,7 @@ import posixpath
 import stat
 
 from warmcell.errors import InvalidInput, NotFound
-from warmcell.protocol.message import timestamp
+from warmcell.protocol.message import guest_timestamp
 from warmcell.server.e2b.base import USER
 from warmcell.service import KernelHandle
 from warmcell.workspace import Entry
@@ -14,7 +14,6 @@ from warmcell_guest.shared.paths import HOME, WORKSPACE
 _TYPES = {"file": "FILE_TYPE_FILE", "folder": "FILE_TYPE_DIRECTORY", "link": "FILE_TYPE_SYMLINK"}
 _FORMATS = {"file": stat.S_IFREG, "folder": stat.S_IFDIR, "link": stat.S_IFLNK}
 _NAMES = {0: "root", 1000: USER}
-_MAX_TIME = 2**35
 
 
 def absolute(path: str) -> str:
@@ -48,7 +47,7 @@ async def describe(kernel: KernelHandle, path: str, found: Entry | None = None) 
         "permissions": stat.filemode(_FORMATS.get(found.type, 0) | mode),
         "owner": _NAMES.get(found.uid or 0, str(found.uid)),
         "group": _NAMES.get(found.gid or 0, str(found.gid)),
-        "modifiedTime": timestamp(min(max(0, found.modified), _MAX_TIME)),
+        "modifiedTime": guest_timestamp(found.modified),
         **({"symlinkTarget": found.target} if found.target else {}),
     }
 

@@ -29,7 +29,7 @@ _LONGEST_WAIT = 600  # seconds. The wall clock can jump, and a kernel can be rem
 
 
 class Sandboxes:
-    """Its methods take a handle that the caller has been found to reach."""
+    """Keeps a gateway's leases. Its methods take a handle that the caller has been found to reach."""
 
     def __init__(self, gateway: Gateway) -> None:
         self.tokens = AccessTokens(gateway)

@@ -21,11 +21,11 @@ PageSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)]
 
 
 class Shape(msgspec.Struct, rename="camel"):
-    """As at E2B, a field that is not known is ignored."""
+    """A body in E2B's spelling. As at E2B, a field that is not known is ignored."""
 
 
 class Network(Shape):
-    """Nothing is open unless `allow_out` names it, so what only closes more is not read."""
+    """A sandbox's network options. Only `allow_out` opens anything, so those that close are not read."""
 
     allow_out: list[str] | None = None
     rules: dict[str, Any] | None = None
@@ -124,7 +124,7 @@ def summary(sandbox: Sandbox) -> dict[str, object]:
 
 
 def detail(sandbox: Sandbox) -> dict[str, object]:
-    """Its times take the gateway's own limits into account."""
+    """Describe a sandbox in full. Its times take the gateway's own limits into account."""
     kernel, lease = sandbox.model.warmcell, sandbox.lease
     removal = unix_time(kernel.expires_at) if kernel.expires_at else math.inf
     expires = min(sandbox.due, removal) if lease.is_paused else math.inf

@@ -66,7 +66,7 @@ class Snapshots(Control):
             for state in await self.service.catalog().states(usable=True)
             if query.sandboxID in ("", state.kernel) and query.name.removesuffix(_TAG) in ("", state.name)
         }
-        self.reply_with_page(found, query.nextToken, query.limit, newest_first=True)
+        self.reply(self.page_of(found, query.nextToken, query.limit, newest_first=True))
 
 
 class Builds(Control):
