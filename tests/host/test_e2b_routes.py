@@ -351,3 +351,17 @@ def test_an_upload_that_is_cut_short_leaves_the_old_file(gateway, ada):
     headers = {"Content-Type": form.headers["Content-Type"]}
     assert inside.post("/files", content=form.read()[:-100], headers=headers).status_code == 400
     assert inside.get("/files?path=f").content == b"old"
+
+
+def test_a_compressed_form_is_refused_before_it_is_unpacked(gateway, ada):
+    inside = within(gateway, ada.create()).http
+    answer = inside.post("/files", files={"file": ("f", b"")}, headers={"Content-Encoding": "gzip"})
+    assert (answer.status_code, "only if it is not a form" in answer.text) == (501, True)
+
+
+def test_a_kept_home_cannot_share_a_project(gateway):
+    with gateway.kernel(keep_home=True) as kernel:
+        gateway.http.post(f"{kernel}/save", json={"name": "housed"})
+    for body in ({"keep_home": True}, {"start_from": "housed"}):
+        answer = gateway.http.post("/api/kernels", json={"share_with": "s", **body})
+        assert (answer.status_code, "a project" in answer.text) == (400, True)
