@@ -20,8 +20,9 @@ from warmcell.settings import Settings
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# These two folders run in environments of their own.
-collect_ignore = ["e2b_clients", *([] if "LAB_EXPECTS" in os.environ else ["lab"])]
+# These folders run in environments of their own.
+LABS = {"lab": "LAB_EXPECTS", "kubernetes": "LAB_KUBERNETES"}
+collect_ignore = ["e2b_clients", *(folder for folder, sign in LABS.items() if sign not in os.environ)]
 
 
 def pytest_addoption(parser):

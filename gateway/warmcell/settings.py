@@ -1,5 +1,6 @@
 """The settings, each defined once. A flag beats `WARMCELL_<NAME>`, which beats the config file."""
 
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -40,6 +41,16 @@ def seconds(value: object) -> float:
     if not 0 <= number < 1e9:
         raise ValueError("a number of seconds, 0 or more")
     return number
+
+
+def _at_least(least: float) -> Callable[[object], float]:
+    def parse(value: object) -> float:
+        with contextlib.suppress(ValueError):
+            if seconds(value) >= least:
+                return seconds(value)
+        raise ValueError(f"a number of seconds, {least:g} or more")
+
+    return parse
 
 
 def _true_or_false(value: object) -> bool:
@@ -158,6 +169,14 @@ _destinations = _list_of(_destination, str)
 _wildcard_origin = _matching(
     re.compile(r"https?://\*(\.[a-z0-9-]+)+(:[0-9]{1,5})?"), "like https://*.previews.example.com"
 )
+_service = _matching(re.compile(r"[^\s!=]+"), "a service's name")
+_database_url = _matching(re.compile(r"postgres(ql)?://\S*"), "like postgresql://USER:PASSWORD@HOST/NAME")
+_store_url = _matching(
+    re.compile(r"s3://[a-z0-9][a-z0-9.-]+(/[\w.-]+)*/?", re.ASCII), "like s3://BUCKET/PREFIX"
+)
+_host_keys = _list_of(
+    _matching(re.compile(r"[0-9a-fA-F]{64}"), "a list of keys, each as `warmcell cluster key` prints it")
+)
 _limit = _whole_number(0, 10**12 - 1)
 _token = _matching(re.compile(r"[!-~]+"), "printable ASCII with no spaces")
 _address = _matching(re.compile(r"[\w.:%-]+"), "an address, such as 127.0.0.1")
@@ -254,6 +273,27 @@ class Settings:
     sizes: tuple[SizeParts, ...] = _setting(
         (), _sizes, "More sizes that a gateway's kernels may ask for, each MEMORY_MIB[xCPUS[xDISK_MIB]]."
     )
+    hub_url: str | None = _setting(None, _url, "JupyterHub's API, whose users' tokens are then accepted.")
+    hub_service: str = _setting("warmcell", _service, "The gateway's name among the Hub's services.")
+    database_url: str | None = _setting(
+        None, _database_url, "A cluster's PostgreSQL, as postgresql://USER@HOST/NAME.", secret=True
+    )
+    store_url: str | None = _setting(None, _store_url, "A cluster's bucket, as s3://BUCKET/PREFIX.")
+    advertise_url: str | None = _setting(None, _url, "Where a cluster's other workers reach this one.")
+    host_key: tuple[str, ...] = _setting(
+        (),
+        _host_keys,
+        "A cluster's key, then any others that it still reads; by default, home's.",
+        secret=True,
+    )
+    lease: float = _setting(60.0, _at_least(2), "Seconds until others take a silent worker's kernels.")
+    drain_grace: float = _setting(30.0, seconds, "Seconds that a stopping worker waits for calls to end.")
+    upload_interval: float = _setting(
+        300.0, _at_least(1), "Seconds between uploads of a running kernel's files, in a cluster."
+    )
+    store_retention: float = _setting(
+        86_400.0, _at_least(1), "Seconds that a cluster's bucket keeps what is no longer needed."
+    )
     given: frozenset[str] = frozenset()  # no setting, but the names of those that are not defaults
 
     @property
@@ -290,7 +330,7 @@ class Settings:
 
     def export(self) -> dict[str, object]:
         """Those that were given, as JSON, for a process of ours that may have another environment."""
-        values = {name: getattr(self, name) for name in {*self.given, "home"} - {"token", "services"}}
+        values = {name: getattr(self, name) for name in {*self.given, "home"} - _SECRETS}
         if "sizes" in values:
             values["sizes"] = [dict(parts) for parts in self.sizes]
         return {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
@@ -302,9 +342,10 @@ class Settings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
+_SECRETS = {name for name, field in FIELDS.items() if not field.repr}
 _OF_SERVERS = re.compile(
     r"(owner_)?max_(?!lifetime).*|allowed_.*|tls_.*|ip|port|base_path|pool.*|sizes|state_dir"
-    r"|egress_allow|preview_origin|e2b"
+    r"|egress_allow|preview_origin|e2b|hub_.*|.*_url|host_key|lease|drain_grace|upload_interval|store_retention"
 )
 # Those that a kernelspec may give. A token there would be on show in the list of processes.
 KERNEL_SETTINGS = tuple(name for name in FIELDS if name != "token" and not _OF_SERVERS.fullmatch(name))
@@ -348,6 +389,6 @@ def parse(name: str, value: object, where: str) -> Any:
     try:
         return FIELDS[name].metadata["parse"](value)
     except ValueError as error:
-        may_be_secret = name in ("token", "url", "services") or re.search(r"://.*[@?]", repr(value))
+        may_be_secret = name in {*_SECRETS, "url"} or re.search(r"://.*[@?]", repr(value))
         shown = "" if may_be_secret else f", not {value!r}"
         raise InvalidInput(f"{where} must be {error}{shown}") from None

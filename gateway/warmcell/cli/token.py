@@ -72,7 +72,7 @@ def _tokens(flags: dict[str, object], action: str = "", **about: object) -> Iter
     from warmcell.server.tokens import Tokens
 
     folder = settings_from(flags).state_folder
-    with contextlib.closing(Tokens(folder)) as tokens:
+    with contextlib.closing(Tokens.in_folder(folder)) as tokens:
         yield tokens
     if action:
         with contextlib.closing(Audit(folder)) as audit:

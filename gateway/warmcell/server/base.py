@@ -242,26 +242,26 @@ class Handler(web.RequestHandler):
             unsent.add(len(body))
             stream.write(b"").add_done_callback(lambda _: unsent.release())
 
-    def identify(self) -> Token:
+    async def identify(self) -> Token:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
         offers = [credentials.strip()] if scheme.lower() in ("token", "bearer") else []
         # A browser's WebSocket has no headers.
         offers += [
             offer.decode(errors="replace") for offer in self.request.query_arguments.get("token", [])[:1]
         ]
-        caller = next(filter(None, map(self.gateway.tokens.identify, offers)), None)
-        if not caller:
-            raise errors.Unauthorized(
-                "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
-            )
-        return caller
+        for offer in offers:
+            if caller := await self.gateway.callers.identify(offer):
+                return caller
+        raise errors.Unauthorized(
+            "the token is missing, wrong or no longer valid; send 'Authorization: token ...'"
+        )
 
     async def find_kernel(self) -> None:
         if "id" in self.path_kwargs:
             self.kernel = await self.service.get(self.path_kwargs["id"])
 
     async def _authorise(self, needed: Access) -> None:
-        self.caller = caller = self.identify()
+        self.caller = caller = await self.identify()
         self.transit = self.gateway.in_flight.transit(caller)
         self.gateway.in_flight.enter(self, caller, self.cut_off)
         self._admitted = True

@@ -82,7 +82,7 @@ class Socket(WebSocketRoute):
         except InvalidInput as error:
             self._hang_up(_INVALID_DATA, str(error))
             return
-        if not self.gateway.tokens.holds(self.caller):
+        if self.gateway.callers.has_plainly_ended(self.caller):
             self.cut_off()
         if self._channels:
             if message.type in _AUDITED:

@@ -11,6 +11,8 @@ from warmcell.manager.durable_host import open_host
 from warmcell.manager.host import HostKernels
 from warmcell.manager.observer import Observer
 from warmcell.server.audit_log import Audit
+from warmcell.server.callers import Callers
+from warmcell.server.hub import Hub
 from warmcell.server.inflight import InFlight
 from warmcell.server.metrics import Metrics
 from warmcell.server.preview_links import Links
@@ -24,7 +26,7 @@ from warmcell.settings import Settings
 @dataclasses.dataclass(frozen=True)
 class Gateway:
     settings: Settings
-    tokens: Tokens
+    callers: Callers
     in_flight: InFlight
     audit: Audit
     metrics: Metrics
@@ -69,11 +71,15 @@ class _Recorder(Observer):
 async def open_gateway(settings: Settings, admin_token: str) -> AsyncIterator[Gateway]:
     async with contextlib.AsyncExitStack() as stack:
         folder, metrics = settings.state_folder, Metrics()
-        tokens = stack.enter_context(contextlib.closing(Tokens(folder, admin_token)))
+        tokens = stack.enter_context(contextlib.closing(Tokens.in_folder(folder, admin_token)))
+        hub = Hub(settings.hub_url, settings.hub_service) if settings.hub_url else None
+        if hub:
+            stack.push_async_callback(hub.close)
+        callers = Callers(tokens, hub)
         audit = stack.enter_context(contextlib.closing(Audit(folder)))
-        in_flight = stack.enter_context(contextlib.closing(InFlight(tokens)))
+        in_flight = stack.enter_context(contextlib.closing(InFlight(callers)))
         host = await stack.enter_async_context(open_host(folder, settings, _Recorder(metrics, audit)))
         backlog = stack.enter_context(contextlib.closing(Backlog(host.kernels.values())))
         tokens.open()  # only now, as loading the host may have replaced a damaged database
         host.resume_interrupted()
-        yield Gateway(settings, tokens, in_flight, audit, metrics, Links(settings), host, backlog)
+        yield Gateway(settings, callers, in_flight, audit, metrics, Links(settings), host, backlog)

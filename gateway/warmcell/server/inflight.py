@@ -7,7 +7,8 @@ from collections.abc import Callable
 from warmcell._util import aio
 from warmcell._util.units import MIB
 from warmcell.errors import LimitExceeded
-from warmcell.server.tokens import Token, Tokens
+from warmcell.server.callers import Callers
+from warmcell.server.tokens import Token
 
 MAX_OPEN = 256  # for one owner
 MAX_IN_TRANSIT = 256 * MIB  # of one owner's requests and replies, in our memory
@@ -39,8 +40,8 @@ class Transit:
 
 
 class InFlight:
-    def __init__(self, tokens: Tokens) -> None:
-        self._tokens = tokens
+    def __init__(self, callers: Callers) -> None:
+        self._callers = callers
         self._open: dict[object, tuple[Token, Callable[[], None]]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._bytes: collections.Counter[str] = collections.Counter()
@@ -65,8 +66,7 @@ class InFlight:
 
     async def _watch(self) -> None:
         await asyncio.sleep(_INTERVAL)
-        tokens = {token for token, _ in self._open.values()}
-        ended = {token for token in tokens if not self._tokens.holds(token)}
+        ended = await self._callers.ended({token for token, _ in self._open.values()})
         for token, cut_off in list(self._open.values()):
             if token in ended:
                 cut_off()

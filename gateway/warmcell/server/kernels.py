@@ -1,6 +1,5 @@
 """/api/kernels: Jupyter's routes, and ours for a kernel's lifecycle."""
 
-import asyncio
 import urllib.parse
 
 import msgspec
@@ -191,7 +190,7 @@ class KernelTokens(Handler):
     )
     async def post(self, id: str) -> None:
         expires = self.body(models.NewToken).expires
-        secret, token = await asyncio.to_thread(self.gateway.tokens.mint, self.caller, id, expires)
+        secret, token = await self.gateway.callers.mint(self.caller, id, expires)
         self.details["minted"] = token.id
         self.reply(models.TokenModel(token.id, secret, timestamp(token.expires)))
 

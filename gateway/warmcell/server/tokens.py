@@ -7,15 +7,16 @@ import secrets
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
-from warmcell.storage.database import Database
+from warmcell.storage.database import Database, Sql
 
 ADMIN = "admin"
 MAX_FOR_A_KERNEL = 100
+PREFIXES = ("wc_", "e2b_")
 
 _OWNER = re.compile(r"\w[\w.@+-]{0,127}")
 _SPELLING = "wc_{}_{}"  # its id, and its secret part
@@ -32,16 +33,36 @@ class Token(msgspec.Struct, frozen=True):
     kernel: str | None = None  # the only one that it reaches
     parent: str | None = None  # the token that minted it, and that it ends with
 
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+    @property
+    def is_hubs(self) -> bool:
+        """Whether it is JupyterHub's, and so has no row."""
+        return self.id.startswith("hub-")
+
 
 class Tokens:
-    def __init__(self, folder: Path, admin_token: str | None = None) -> None:
-        # A write waits for the disk, so it has a connection of its own, and may be made in a thread.
-        self._database, self._writer = Database(folder), Database(folder)
+    """Its methods block."""
+
+    def __init__(self, database: Sql, writer: Sql, salt: bytes, admin_token: str | None = None) -> None:
+        self.is_remote = database.is_remote
+        self._database, self._writer = database, writer
         self._minting = threading.Lock()
         self._admin_digest = _digest(admin_token) if admin_token else ""
         # Its id changes with it, so that what it has minted ends when it is replaced.
-        salted = hashlib.scrypt(self._admin_digest.encode(), salt=bytes(folder), n=1024, r=8, p=1)
+        salted = hashlib.scrypt(self._admin_digest.encode(), salt=salt, n=1024, r=8, p=1)
         self._admin = Token(f"setting-{salted.hex()[:8]}", ADMIN, admin=True)
+
+    @classmethod
+    def in_folder(cls, folder: Path, admin_token: str | None = None) -> Self:
+        # A write waits for the disk, so it has a connection of its own, and may be made in a thread.
+        return cls(Database(folder), Database(folder), bytes(folder), admin_token)
+
+    @classmethod
+    def in_cluster(cls, database: Sql, admin_token: str | None = None) -> Self:
+        return cls(database, database, b"cluster", admin_token)
 
     def close(self) -> None:
         self._database.close()
@@ -49,7 +70,7 @@ class Tokens:
 
     def open(self) -> None:
         """Connect now, so that a later shortage of descriptors does not lock the owners out."""
-        self._select("0")
+        self._select("1 = 0")
 
     def create(
         self, owner: str, *, admin: bool = False, expires_in: float | None = None, for_e2b: bool = False
@@ -73,42 +94,51 @@ class Tokens:
                     f"a kernel may have {MAX_FOR_A_KERNEL} tokens; wait for one to expire", "tokens"
                 )
             expires = min(now + expires_in, parent.expires or now + expires_in)
-            token = Token(secrets.token_hex(6), parent.owner, False, now, expires, kernel_id, parent.id)
+            ends_with = None if parent.is_hubs else parent.id
+            token = Token(secrets.token_hex(6), parent.owner, False, now, expires, kernel_id, ends_with)
             return self._insert(token), token
 
     def all(self) -> list[Token]:
-        return self._select("1 ORDER BY created")
+        return self._select("1 = 1 ORDER BY created")
 
     def revoke(self, id: str) -> None:
         if not self._select("id = ?", id):
             raise NotFound("there is no token with that id; `warmcell token list` shows the ids")
-        self._run("DELETE FROM tokens WHERE id = ?1 OR parent = ?1", id)
+        self._run("DELETE FROM tokens WHERE id = ? OR parent = ?", id, id)
+
+    def admin_for(self, secret: str) -> Token | None:
+        """The `token` setting's, which needs no database."""
+        return self._admin if hmac.compare_digest(_digest(secret), self._admin_digest) else None
 
     def identify(self, secret: str) -> Token | None:
-        if hmac.compare_digest(_digest(secret), self._admin_digest):
-            return self._admin
-        return next(
-            (token for token in self._select("digest = ?", _digest(secret)) if self.holds(token)), None
-        )
+        return self._if_good(self._select("digest = ?", _digest(secret)))
 
     def find(self, id: str) -> Token | None:
         """The token with this id, if it is still good."""
-        found = [self._admin] if id == self._admin.id else self._select("id = ?", id)
-        return next(filter(self.holds, found), None)
+        return self._admin if id == self._admin.id else self._if_good(self._select("id = ?", id))
 
     def holds(self, token: Token) -> bool:
         """Whether a token that was once good still is."""
-        ids = {token.id, token.parent or token.id} - {self._admin.id}
-        has_expired = token.expires is not None and token.expires <= time.time()
-        return not has_expired and all(self._select("id = ?", id) for id in ids)
+        return not self.ended({token})
+
+    def ended(self, tokens: set[Token]) -> set[Token]:
+        """Those that were once good, and are no longer."""
+        gone = self._missing({id for token in tokens for id in (token.id, token.parent)})
+        return {token for token in tokens if token.has_expired or gone & {token.id, token.parent}}
+
+    def _if_good(self, found: list[Token]) -> Token | None:
+        return next((one for one in found if not (one.has_expired or self._missing({one.parent}))), None)
+
+    def _missing(self, ids: set[str | None]) -> set[str | None]:
+        ids = ids - {None, self._admin.id}
+        found = self._select(f"id IN ({', '.join('?' * len(ids))})", *ids) if ids else []
+        return ids - {token.id for token in found}
 
     def _insert(self, token: Token, spelling: str = _SPELLING) -> str:
         secret = spelling.format(token.id, secrets.token_hex(24))
-        self._run(
-            "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            *msgspec.structs.astuple(token),
-            _digest(secret),
-        )
+        id, owner, admin, *rest = msgspec.structs.astuple(token)
+        values = id, owner, int(admin), *rest, _digest(secret)
+        self._run("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *values)
         return secret
 
     def _select(self, condition: str, *values: object) -> list[Token]:

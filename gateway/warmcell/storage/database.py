@@ -3,6 +3,7 @@
 Its `user_version` is the format of the folder.
 """
 
+import abc
 import contextlib
 import sqlite3
 import threading
@@ -11,21 +12,12 @@ from typing import Any
 
 from warmcell._util import scratch
 from warmcell.errors import HostError, IntegrityError
+from warmcell.storage import schema
 
 FORMAT = 1
 NAME = "state.sqlite"
 FILES = (f"{NAME}-shm", f"{NAME}-wal", NAME)
 
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS kernels (id TEXT PRIMARY KEY, record TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS tokens (
-    id TEXT PRIMARY KEY, owner TEXT NOT NULL, admin INTEGER NOT NULL, created REAL NOT NULL, expires REAL,
-    kernel TEXT, parent TEXT, digest TEXT NOT NULL UNIQUE
-);
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)  # the last: a table is gone
 
 
@@ -33,8 +25,21 @@ class Damaged(HostError):
     """The database is not as it was written."""
 
 
-class Database:
-    """One connection, made when it is first needed. Its methods block, and any thread may call them."""
+class Sql(abc.ABC):
+    """SQLite or PostgreSQL, with the tables of `schema`. Its methods block, and any thread may call them."""
+
+    is_remote = False
+
+    @abc.abstractmethod
+    def run(self, statement: str, *values: object) -> list[Any]:
+        """The rows of one statement, which has a `?` for each value."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class Database(Sql):
+    """One connection to SQLite, made when it is first needed."""
 
     def __init__(self, folder: Path, *, durable: bool = True) -> None:
         """Unless it is `durable`, a write does not wait for the disk."""
@@ -94,6 +99,23 @@ class Database:
                 )
             connection.execute(f"PRAGMA synchronous = {'FULL' if self._durable else 'NORMAL'}")
             if not version:
-                connection.executescript("PRAGMA journal_mode = WAL;" + _SCHEMA)
+                connection.execute("PRAGMA journal_mode = WAL")
+                _migrate(connection)
+            elif not _is_migrated(connection):
+                with contextlib.suppress(sqlite3.OperationalError):  # on a full disk, one host does without
+                    _migrate(connection)
             unless_ready.pop_all()
         return connection
+
+
+def _is_migrated(connection: sqlite3.Connection) -> bool:
+    with contextlib.suppress(sqlite3.OperationalError):  # release e38898d had no such table
+        return len(connection.execute("SELECT number FROM migrations").fetchall()) >= len(schema.MIGRATIONS)
+    return False
+
+
+def _migrate(connection: sqlite3.Connection) -> None:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        schema.migrate(lambda statement, *values: connection.execute(statement, values).fetchall(), "BINARY")
+        connection.execute(f"PRAGMA user_version = {FORMAT}")

@@ -29,14 +29,16 @@ class AccessTokens:
     def forget(self, sandbox: str) -> None:
         self._issued.pop(sandbox, None)
 
-    def identify(self, token: str) -> Token | None:
+    async def identify(self, token: str) -> Token | None:
         sandbox, _, key = token.rpartition(".")[0].partition(".")
         if not hmac.compare_digest(token.encode(), self._token(sandbox, key).encode()):
             return None
-        found = self._gateway.tokens.find(key)
+        found = await self._gateway.callers.find(key)
         return found and msgspec.structs.replace(found, kernel=sandbox, admin=False)
 
-    def signer(self, signature: str, path: str, use: str, user: str, expires: int | None) -> Token | None:
+    async def signer(
+        self, signature: str, path: str, use: str, user: str, expires: int | None
+    ) -> Token | None:
         """Whose token has made the signature, for that `use` of that path: read or write."""
         start, end = (
             hashlib.sha256(f"{path}:{use}:{user}:".encode()),
@@ -48,7 +50,7 @@ class AccessTokens:
                 digest.update(f"{token}{end}".encode())
                 expected = b"v1_" + base64.b64encode(digest.digest()).rstrip(b"=")
                 if hmac.compare_digest(signature.encode(), expected):
-                    return self.identify(token)
+                    return await self.identify(token)
         return None
 
     @functools.cached_property

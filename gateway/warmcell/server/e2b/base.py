@@ -56,8 +56,8 @@ class Control(Route):
 
     sandbox: Sandbox  # the one that the path names
 
-    def identify(self) -> Token:
-        if caller := self.gateway.tokens.identify(self.request.headers.get("X-API-Key", "")):
+    async def identify(self) -> Token:
+        if caller := await self.gateway.callers.identify_own(self.request.headers.get("X-API-Key", "")):
             return caller
         raise Unauthorized(
             "the API key is missing, wrong or no longer valid; `warmcell token create --e2b` makes one"
@@ -86,10 +86,10 @@ class InSandbox(Route):
     def has_gone(self) -> bool:
         return hasattr(self, "kernel") and self.kernel.id not in self.sandboxes
 
-    def identify(self) -> Token:
+    async def identify(self) -> Token:
         headers = self.request.headers
         token = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
-        caller = self.sandboxes.tokens.identify(token)
+        caller = await self.sandboxes.tokens.identify(token)
         if not caller or headers.get("E2b-Sandbox-Id", caller.kernel) != caller.kernel:
             raise Unauthorized("the access token is missing, wrong or no longer valid; connect again")
         return caller

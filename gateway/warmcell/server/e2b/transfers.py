@@ -33,12 +33,14 @@ class Files(InSandbox, FileRoute):
             [{"name": posixpath.basename(path), "type": "file", "path": path} for path in self._written]
         )
 
-    def identify(self) -> Token:
+    async def identify(self) -> Token:
         signed = self.query(Signed)
         if not signed.signature:
-            return super().identify()
+            return await super().identify()
         use, expires = "read" if self.request.method == "GET" else "write", signed.signature_expiration
-        caller = self.sandboxes.tokens.signer(signed.signature, self._path(), use, self.named_user(), expires)
+        caller = await self.sandboxes.tokens.signer(
+            signed.signature, self._path(), use, self.named_user(), expires
+        )
         if not caller:
             raise Unauthorized("the signature is wrong, or its sandbox has gone")
         if expires is not None and expires < time.time():
