@@ -146,7 +146,12 @@ def postgresql(folder):
     run *= getpass.getuser() == "root"
     env = os.environ | {"LD_LIBRARY_PATH": str(unpacked / "usr/lib/x86_64-linux-gnu"), "LC_ALL": "C"}
     data, port, log = folder / "postgresql", free_port(), folder / "postgresql.log"
-    subprocess.run([*run, initdb, "--no-sync", "-Uada", "-Atrust", data], env=env, check=True)
+    subprocess.run(
+        [*run, initdb, "--no-sync", "-Uada", "-Atrust", "-EUTF8", data],
+        env=env,
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
     command = [*run, initdb.with_name("postgres"), "-D", data, "-h127.0.0.1", f"-p{port}", "-k", ""]
     with log.open("w") as file, subprocess.Popen(command, env=env, stderr=file) as server:
         try:

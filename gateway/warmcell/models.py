@@ -131,12 +131,17 @@ class KernelUpdate(PolicyOptions, forbid_unknown_fields=True):
 
 
 class KernelQuery(msgspec.Struct, omit_defaults=True):
-    """Which kernels to list. They come oldest first."""
+    """Which kernels to list."""
 
     label: Annotated[list[str], msgspec.Meta(max_length=32)] = []  # each is KEY=VALUE, or KEY for any value
     alias: str | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)] | None = None
     after: str | None = None  # the `cursor` of the last kernel that was seen, which need not exist now
+    newest_first: bool = False
+
+    def is_on_page(self, place: str) -> bool:
+        """Whether a cursor comes after `after`."""
+        return not self.after or (place < self.after if self.newest_first else place > self.after)
 
     def matches(self, alias: str | None, labels: dict[str, str]) -> bool:
         wanted = (label.partition("=") for label in self.label)
@@ -351,6 +356,8 @@ class Details(msgspec.Struct):
     services: dict[str, ServiceModel] = {}
     datasets: list[str] = []
     start_from: str | None = None  # the name that its saved state had
+    worker: str | None = None  # in a cluster, the one that holds it. None does while it sleeps
+    files_from: str | None = None  # with `memory_lost`, if its worker was lost: the time of its files
 
 
 class KernelModel(msgspec.Struct):

@@ -54,4 +54,4 @@ async def _artifact(home, kind, metadata, *empty_files):
     if found := ArtifactStore(home, kind).find(metadata):
         return found
     with mock.patch.object(os, "sync"):  # which would wait for all that the machine has written
-        return await ArtifactStore(home, kind).obtain(metadata, build, print)
+        return await ArtifactStore(home, kind).obtain(metadata, build, lambda _: None)

@@ -39,6 +39,11 @@ def spare_after_exit(group: int) -> None:
     _tell_cleaner(b"-%d" % group)
 
 
+def kill_groups_at(boot_time: float) -> None:
+    """Even if this process is frozen then. It takes the place of any earlier time."""
+    _tell_cleaner(b"@%f" % boot_time)
+
+
 def remove_after_exit(path: Path) -> None:
     owner = os.getpid()
     _tell_cleaner(bytes(path.absolute()))

@@ -63,15 +63,23 @@ def read(path: Path) -> Generator[Extent, None, None]:
     """Everything in the file that is not a hole."""
     with path.open("rb", buffering=0) as file:
         descriptor, end = file.fileno(), 0
-        while True:
-            try:
-                start = os.lseek(descriptor, end, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    return
-                raise
+        while (start := _next_data(descriptor, end)) is not None:
             end = min(os.lseek(descriptor, start, os.SEEK_HOLE), start + MAX_EXTENT)
             yield start, os.pread(descriptor, end - start, start)
+
+
+def read_aligned(path: Path, size: int) -> Iterator[Extent]:
+    """Each piece of the file that begins at a multiple of `size`, and is not all a hole."""
+    with path.open("rb", buffering=0) as file:
+        descriptor, end = file.fileno(), 0
+        while (start := _next_data(descriptor, end)) is not None:
+            start -= start % size
+            end = start + size
+            yield start, os.pread(descriptor, size, start)
+
+
+def nonzero_runs(offset: int, data: bytes) -> Iterable[Extent]:
+    return nonzero_pages([(offset, data)]) if ZERO_PAGE in data else [(offset, data)]
 
 
 def nonzero_pages(extents: Iterable[Extent]) -> Iterator[Extent]:
@@ -80,3 +88,12 @@ def nonzero_pages(extents: Iterable[Extent]) -> Iterator[Extent]:
             page = data[start : start + PAGE]
             if page != ZERO_PAGE:
                 yield offset + start, page
+
+
+def _next_data(descriptor: int, offset: int) -> int | None:
+    try:
+        return os.lseek(descriptor, offset, os.SEEK_DATA)
+    except OSError as error:
+        if error.errno == errno.ENXIO:
+            return None
+        raise

@@ -33,17 +33,17 @@ class DataKey:
         return hmac.digest(self.secret, purpose, "sha256")
 
     def wrap(self, home: Path) -> WrappedKey:
-        return WrappedKey(
-            _host_key_id(home), seal(hostkey.derive(home, b"wrap"), self.secret, self.kernel_id)
-        )
+        sealed = seal(hostkey.derive(home, b"wrap"), self.secret, self.kernel_id)
+        return WrappedKey(hostkey.ids(home)[0], sealed)
 
     @classmethod
     def unwrap(cls, home: Path, kernel_id: str, wrapped: WrappedKey) -> Self:
-        if wrapped.host_key != _host_key_id(home):
+        known = dict(zip(hostkey.ids(home), hostkey.derive_all(home, b"wrap"), strict=True))
+        if wrapped.host_key not in known:
             raise IntegrityError(
                 f"it belongs to another host key ({wrapped.host_key[:16]}); use the `home` that made it"
             )
-        return cls(kernel_id, unseal(hostkey.derive(home, b"wrap"), wrapped.sealed, kernel_id, "data key"))
+        return cls(kernel_id, unseal(known[wrapped.host_key], wrapped.sealed, kernel_id, "data key"))
 
 
 def seal(key: bytes, plain: bytes, kernel_id: str) -> bytes:
@@ -64,7 +64,3 @@ def unseal(key: bytes, sealed: bytes, kernel_id: str, what: str) -> bytes:
         raise IntegrityError(
             f"its {what} is damaged, or belongs to another host key; use the `home` that made it"
         ) from None
-
-
-def _host_key_id(home: Path) -> str:
-    return hostkey.derive(home, b"id")[:8].hex()

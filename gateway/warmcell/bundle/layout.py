@@ -104,13 +104,17 @@ def stamp_disks(folder: Path) -> Stamp:
         found, past = (folder / name).stat(), time.time_ns() - _COARSEST_CLOCK_NS
         if found.st_mtime_ns > past:
             os.utime(folder / name, ns=(found.st_atime_ns, past))
-    return _stamp(folder)
+    return read_stamp(folder)
+
+
+def read_stamp(folder: Path) -> Stamp:
+    return [(folder / name).stat().st_mtime_ns for name in (DISK, SECOND_DISK)]
 
 
 def reinstate(snapshot: SnapshotInfo, folder: Path, stamp: Stamp) -> bool:
     """Undo `withdraw`, however far it got, and say whether that was safe. The VMM must have ended."""
     with contextlib.suppress(OSError):
-        if _stamp(folder) == stamp:
+        if read_stamp(folder) == stamp:
             with contextlib.suppress(FileNotFoundError):
                 _withdrawn(snapshot, folder).rename(snapshot.path(folder))
             return snapshot.path(folder).exists()
@@ -164,7 +168,3 @@ def sync_files(folder: Path) -> None:
 
 def _withdrawn(snapshot: SnapshotInfo, folder: Path) -> Path:
     return snapshot.path(folder).with_suffix(".withdrawn")
-
-
-def _stamp(folder: Path) -> Stamp:
-    return [(folder / name).stat().st_mtime_ns for name in (DISK, SECOND_DISK)]

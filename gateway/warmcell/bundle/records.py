@@ -71,3 +71,4 @@ class Record(msgspec.Struct):
     datasets: dict[str, str] = {}  # each one's id by its name, in the order of their slots
     start_from: str | None = None  # the name that its saved state had
     keep_home: bool = False
+    files_from: float | None = None  # if its worker was lost: the time that its files went back to

@@ -18,7 +18,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 
 from warmcell._util import aio, scratch
@@ -34,9 +34,10 @@ log = logging.getLogger(__name__)
 
 OPERATOR = "admin"  # the owner of what is added with no gateway, as of a gateway's `token` setting
 MAX_NAMES = 256  # of one owner and one kind
+PARTIAL = ".partial"
 
 _ID = re.compile(r"[0-9a-f]{32}")
-_SHARED, _REMOVED, _PARTIAL = "shared", "removed", ".partial"
+_SHARED, _REMOVED = "shared", "removed"
 _MOST_SUGGESTED = 10
 
 
@@ -57,14 +58,15 @@ class Catalog:
         self._read = {id: self._read.get(id) or self._try_to_read(id) for id in ids}
         return sorted(filter(None, self._read.values()), key=lambda entry: entry.created)
 
-    def named(self, kind: Kind, name: str | None = None) -> list[Entry]:
-        """Of every owner. If a kill has left two with one name, the newer has it."""
+    def named(self, kind: Kind, name: str | None = None, *, for_owner: str | None = None) -> list[Entry]:
+        """Everyone's, or one owner's and the shared. Of two that a kill left with a name, the newer."""
         found = (one for one in self.all() if one.kind == kind and name in (None, one.name))
-        return list({(one.owner, one.name): one for one in found if not self._has(one, _REMOVED)}.values())
+        newest = {(one.owner, one.name): one for one in found if not self._has(one, _REMOVED)}
+        return [one for one in newest.values() if for_owner in (None, one.owner) or self.is_shared(one)]
 
     def usable(self, kind: Kind, owner: str, name: str | None = None) -> list[Entry]:
         """The owner's, and those that are shared under other names."""
-        found = [one for one in self.named(kind, name) if one.owner == owner or self.is_shared(one)]
+        found = self.named(kind, name, for_owner=owner)
         own = {one.name for one in found if one.owner == owner}
         return [one for one in found if one.owner == owner or one.name not in own]
 
@@ -78,6 +80,9 @@ class Catalog:
 
     def is_shared(self, entry: Entry) -> bool:
         return self._has(entry, _SHARED)
+
+    def fetch(self, entry: Entry) -> None:
+        """Have its files, and a state's template, on this host."""
 
     def hold(self, ids: Iterable[str], user: Path) -> None:
         """Keep these entries for as long as the folder `user` is there, or until `let_go`."""
@@ -93,23 +98,15 @@ class Catalog:
     @contextlib.asynccontextmanager
     async def staging(self) -> AsyncIterator[Path]:
         """A folder for a new entry, whose id is its stem. It is deleted, unless the block publishes it."""
-
-        def make() -> None:
-            with self._locked():
-                folder.mkdir(mode=0o700)
-                lock.enter_context(scratch.locked(folder))
-
-        folder = self.folder / f"{secrets.token_hex(16)}{_PARTIAL}"
         try:
             with contextlib.ExitStack() as lock:
-                await aio.in_thread(make)
-                yield folder
+                yield await aio.in_thread(lock.enter_context, self._locked_staging())
         finally:
             await aio.in_thread(self.sweep)
 
     def require_room(self, kind: Kind, owner: str, name: str) -> None:
         if sum(one.owner == owner and one.name != name for one in self.named(kind)) >= MAX_NAMES:
-            raise LimitExceeded(f"an owner may have {MAX_NAMES} {NOUNS[kind]}s; remove one first", kind)
+            raise too_many_names(kind)
 
     def publish(self, staging: Path, entry: Entry, by_admin: bool) -> None:
         """Give an entry its name. Only an admin's stays shared, since others would run what it holds."""
@@ -154,22 +151,34 @@ class Catalog:
     def _take_garbage(self) -> tuple[Path, contextlib.ExitStack] | None:
         """A folder to delete, and a lock on it."""
         with self._locked():
-            found = self.all()
-            newest = {(one.kind, one.owner, one.name): one for one in found if not self._has(one, _REMOVED)}
-            for entry in found:
-                if newest.get((entry.kind, entry.owner, entry.name), entry) is not entry:
-                    _mark(self.folder / entry.id, _REMOVED)  # a kill may have cut its replacement short
-                if self._has(entry, _REMOVED) and not self._is_needed(entry):
-                    (self.folder / entry.id).rename(self.folder / f"{entry.id}{_PARTIAL}")
-            for folder in self.folder.glob(f"*{_PARTIAL}"):
+            self._condemn_unneeded()
+            for folder in self.folder.glob(f"*{PARTIAL}"):
                 with contextlib.suppress(BlockingIOError, FileNotFoundError):
                     lock = contextlib.ExitStack()
                     lock.enter_context(scratch.locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
                     return folder, lock
         return None
 
-    def _is_needed(self, entry: Entry) -> bool:
-        return any(_exists(root, [*pattern.split("/"), f"needs-{entry.id}"]) for root, pattern in self._users)
+    def _condemn_unneeded(self) -> None:
+        found = self.all()
+        newest = {(one.kind, one.owner, one.name): one for one in found if not self._has(one, _REMOVED)}
+        for entry in found:
+            if newest.get((entry.kind, entry.owner, entry.name), entry) is not entry:
+                _mark(self.folder / entry.id, _REMOVED)  # a kill may have cut its replacement short
+            if self._has(entry, _REMOVED) and not self._is_needed(entry.id):
+                (self.folder / entry.id).rename(self.folder / f"{entry.id}{PARTIAL}")
+
+    @contextlib.contextmanager
+    def _locked_staging(self) -> Iterator[Path]:
+        folder = self.folder / f"{secrets.token_hex(16)}{PARTIAL}"
+        with contextlib.ExitStack() as lock:
+            with self._locked():
+                folder.mkdir(mode=0o700)
+                lock.enter_context(scratch.locked(folder))
+            yield folder
+
+    def _is_needed(self, id: str) -> bool:
+        return any(_exists(root, [*pattern.split("/"), f"needs-{id}"]) for root, pattern in self._users)
 
     def _versions(self, entry: Entry) -> list[Entry]:
         name = entry.kind, entry.owner, entry.name
@@ -190,6 +199,10 @@ class Catalog:
             if id not in self._read and (self.folder / id).exists():
                 log.error("%s is not used, and is left as it is: %s", self.folder / id, error)
             return None
+
+
+def too_many_names(kind: Kind) -> LimitExceeded:
+    return LimitExceeded(f"an owner may have {MAX_NAMES} {NOUNS[kind]}s; remove one first", kind)
 
 
 def _mark(folder: Path, name: str) -> None:

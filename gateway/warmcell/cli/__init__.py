@@ -5,6 +5,7 @@ import click
 from warmcell.cli import (
     catalog,
     changes,
+    cluster,
     daemon,
     diagnostics,
     image,
@@ -27,6 +28,7 @@ def main() -> None:
 for command in (
     run.run,
     serve.serve,
+    cluster.cluster,
     daemon.daemon,
     image.image,
     catalog.state,

@@ -5,16 +5,23 @@ import contextlib
 import logging
 import secrets
 import signal
+from typing import TYPE_CHECKING
 
 import click
 
+from warmcell._util.text import flag_for
+from warmcell.cli import cluster
 from warmcell.cli.common import progress_display, run_async, setting_flags, settings_from
-from warmcell.errors import HostError
+from warmcell.errors import HostError, InvalidInput
 from warmcell.settings import FIELDS, Settings
+
+if TYPE_CHECKING:
+    from warmcell.cluster.shared import Cluster
 
 log = logging.getLogger(__name__)
 
 _OF_CLIENTS = ("url", "workspace", "project_root", "pass_env", "undo_mib", "allow", "services")
+_OF_CLUSTERS = ("database_url", "store_url", "advertise_url")
 _OF_KERNELS = ("datasets", "start_from")
 
 
@@ -22,15 +29,26 @@ _OF_KERNELS = ("datasets", "start_from")
 @setting_flags(*(name for name in FIELDS if name not in _OF_CLIENTS + _OF_KERNELS))
 def serve(**flags: object) -> None:
     """Run the gateway, for Jupyter clients and for HTTP. Stopping it suspends its kernels."""
-    run_async(_serve(settings_from(flags)))
+    settings = settings_from(flags)
+    given = [name for name in _OF_CLUSTERS if getattr(settings, name)]
+    if not given:
+        if settings.host_key:
+            raise InvalidInput("`host_key` is for a cluster; one host has its key in `home`")
+        run_async(_serve(settings, None))
+        return
+    for name in sorted(set(_OF_CLUSTERS).difference(given)):
+        raise InvalidInput(f"`{given[0]}` makes this a cluster's worker, which also needs {flag_for(name)}")
+    with cluster.opened(settings) as shared:
+        shared.templates.fetch_recipes()
+        run_async(_serve(settings, shared))
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve(settings: Settings, shared: "Cluster | None") -> None:
     from warmcell.diagnostics import doctor
     from warmcell.image.prepare import prepare
     from warmcell.machine import jail
     from warmcell.server import app, listening, logs, origins, process
-    from warmcell.storage import gateways
+    from warmcell.storage import gateways, hostkey
 
     loop = asyncio.get_running_loop()
     process.tune()
@@ -45,10 +63,15 @@ async def _serve(settings: Settings) -> None:
     if not tls and not origins.is_loopback(settings.ip):
         log.warning("tokens and code will cross the network in the clear; set `tls_cert`, or use a proxy")
 
-    token, stopping = settings.token or secrets.token_hex(24), asyncio.Event()
+    # A cluster's workers must all have the same.
+    made_up = hostkey.derive(settings.home, b"admin token 1")[:24] if shared else secrets.token_bytes(24)
+    token, stopping = settings.token or made_up.hex(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
-    async with app.serving(settings, token, sockets, tls), contextlib.AsyncExitStack() as stack:
+    async with (
+        app.serving(settings, token, sockets, tls, cluster=shared),
+        contextlib.AsyncExitStack() as stack,
+    ):
         with contextlib.suppress(HostError):  # a gateway must start even on a full disk
             stack.enter_context(gateways.registered(settings.home, settings.state_folder, backend.describe()))
         url = settings.served_at(sockets[0].getsockname()[1])

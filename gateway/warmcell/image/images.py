@@ -102,7 +102,7 @@ def recipe_named(home: Path, name: str) -> Recipe:
             f"there is no image named {name!r} (there is {', '.join(names(home))}); "
             "build one with: warmcell image build --recipe FILE"
         )
-    path = _recipe_path(home, name)
+    path = recipe_path(home, name)
     if not path.exists():
         return built_in()
     try:
@@ -120,7 +120,7 @@ def remember(home: Path, source: Recipe, *, replacing: Recipe | None = None) -> 
     """Store a recipe under its name, unless that no longer has `replacing`. Returns whether it did."""
     version = _WITH_LAYERS if source.layers or source.sources_digest else recipe.VERSION
     stored = msgspec.json.encode(msgspec.structs.replace(source, version=version))
-    path = _recipe_path(home, source.name)
+    path = recipe_path(home, source.name)
     with scratch.locked(scratch.private_folder(path.parent)):
         if replacing and recipe_named(home, source.name) != replacing:
             return False
@@ -129,7 +129,7 @@ def remember(home: Path, source: Recipe, *, replacing: Recipe | None = None) -> 
 
 
 def forget(home: Path, name: str) -> None:
-    _recipe_path(home, name).unlink(missing_ok=True)
+    recipe_path(home, name).unlink(missing_ok=True)
 
 
 @functools.cache
@@ -139,5 +139,5 @@ def built_in() -> Recipe:
     return msgspec.structs.replace(recipe.load(recipe.DEFAULT), requirements_file="", is_built_in=True)
 
 
-def _recipe_path(home: Path, name: str) -> Path:
+def recipe_path(home: Path, name: str) -> Path:
     return home / "recipes" / f"{name}.json"

@@ -14,11 +14,6 @@ from warmcell.protocol.message import Message
 from warmcell_guest.shared import wire
 from warmcell_guest.shared.wire import Lane
 
-MEMORY_LOST = (
-    "This kernel's memory was lost, because its gateway ended without suspending it, or a resume failed. "
-    "Its variables are gone; the files in /workspace are as they were last written to disk."
-)
-
 
 class _Options(msgspec.Struct):
     restart: bool = False
@@ -76,7 +71,7 @@ async def _forward(kernel: Kernel, message: Message) -> None:
         process.link.send(message.lane, parts)
         if (kernel.memory_lost or kernel.waiting_for) and _shows_output(message):
             if kernel.take_memory_lost():
-                kernel.deliver(kernel.messages.notice(MEMORY_LOST, message.header))
+                kernel.deliver(kernel.messages.notice(kernel.explain_loss(), message.header))
             if kernel.waiting_for:
                 kernel.deliver(kernel.messages.paused(kernel.waiting_for, message.header))
 

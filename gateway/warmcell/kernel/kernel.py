@@ -95,6 +95,9 @@ class Kernel(KernelAccess):
         self._process.activity.last_seen = last_seen or time.time()
         self._move(State.SUSPENDED)
 
+    def explain_loss(self) -> str:
+        return self._supervisor.explain_loss()
+
     # Suspending and copying
 
     async def suspend(self, grace: float = SUSPEND_GRACE) -> None:

@@ -61,7 +61,7 @@ class KernelProcess:
         snapshot: SnapshotInfo | None = None,
     ) -> None:
         """With a `snapshot`, the process is suspended. Otherwise it has yet to begin."""
-        self.link = Link(self._cpu_seconds, lambda: bool(self.waiting_for))
+        self.link = Link(self._cpu_seconds, self._is_paused)
         self.link.on_stream = supervisor.on_stream
         self.activity = Activity(lambda seconds: supervisor.observe("execute", seconds))
         self.messages = MessageFactory(template.kernel_info)
@@ -407,6 +407,9 @@ class KernelProcess:
     def _attend(self) -> None:
         self._relay.start()
         self.activity.touch()
+
+    def _is_paused(self) -> bool:
+        return bool(self.machine and (self.machine.disk_error or self.machine.is_frozen))
 
     def _cpu_seconds(self) -> float:
         return self.machine.usage().cpu_seconds if self.machine else 0

@@ -50,6 +50,10 @@ class Subscriber:
         """The next message, which stays in the inbox until `take`."""
         return self._inbox[0] if self._inbox else None
 
+    @property
+    def unread(self) -> list[Message]:
+        return list(self._inbox)
+
     async def receive(self) -> Message | None:
         """The next message, or None once the client is closed and has had them all."""
         await self.changes.until(lambda: self._inbox or self.closed)

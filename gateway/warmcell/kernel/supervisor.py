@@ -13,6 +13,11 @@ from warmcell.kernel.lifecycle import State
 from warmcell.link.link import Link
 from warmcell.link.stream import Stream
 
+MEMORY_LOST = (
+    "This kernel's memory was lost, because its gateway ended without suspending it, or a resume failed. "
+    "Its variables are gone; the files in /workspace are as they were last written to disk."
+)
+
 
 class Supervisor:
     """Callbacks for admission, records and metrics. These defaults admit at once, and record nothing."""
@@ -46,6 +51,10 @@ class Supervisor:
     def turn_to_start(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Entered around each start and resume, so that a crowd of them can be made to queue."""
         return contextlib.nullcontext()
+
+    def explain_loss(self) -> str:
+        """Called once after its memory was lost, for the words that a client is then told."""
+        return MEMORY_LOST
 
     def on_interruption(self) -> None:
         """Called before a release freezes work that was under way."""

@@ -4,7 +4,8 @@ import abc
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
+import signal
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -133,6 +134,7 @@ class Machine(abc.ABC):
         # Why the host cannot write the guest's disks just now. The guest is paused until it can.
         self.disk_error: str | None = None
         self.on_disk_error: Callable[[], None] = lambda: None  # called when that is set, and when it clears
+        self.is_frozen = False
 
     @abc.abstractmethod
     async def open_link(self, timeout: float = TIMEOUT) -> Connection:
@@ -164,6 +166,17 @@ class Machine(abc.ABC):
     def dozing(self) -> contextlib.AbstractContextManager[None]:
         """Inside this, the guest's timers may be a little late, if that spares the host's processor."""
         return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Inside this, the VMM gets no processor. Its guest only finds that time has passed."""
+        self.jail.send_signal(signal.SIGSTOP)
+        self.is_frozen = True
+        try:
+            yield
+        finally:
+            self.is_frozen = False
+            self.jail.send_signal(signal.SIGCONT)
 
     async def failure(self, cause: Exception) -> Exception:
         """Kill a VMM that can no longer be talked to, and say what happened.

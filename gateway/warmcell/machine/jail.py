@@ -152,6 +152,11 @@ class Jail:
     async def wait(self) -> int:
         return await asyncio.shield(self._ended)
 
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if self._handle is not None:
+                signal.pidfd_send_signal(self._handle, number)
+
     async def kill(self) -> None:
         """Idempotent. When it returns, the program and all that it started are gone."""
         with contextlib.suppress(ProcessLookupError):

@@ -20,6 +20,7 @@ from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
 from warmcell.manager import housekeeping
 from warmcell.manager.start_queue import StartQueue
+from warmcell.protocol.workers import Occupancy
 from warmcell.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,6 +48,19 @@ class Reservation(NamedTuple):
 LIMITS = [f"{scope}max_{name}" for scope in ("", "owner_") for name in ("kernels", *Reservation._fields[1:])]
 
 
+def check_counts(settings: Settings, owners_kernels: int, all_kernels: int) -> None:
+    """Refuse a new kernel, if there is no place for one beside these."""
+    for name, count in (("owner_max_kernels", owners_kernels), ("max_kernels", all_kernels)):
+        if 0 < (limit := getattr(settings, name)) <= count:
+            raise LimitExceeded(f"this would go past the `{name}` of {limit}; stop a kernel first", name)
+
+
+def refusal(settings: Settings, limit: str) -> LimitExceeded:
+    at_limit = f"`{limit}` of {getattr(settings, limit)}"
+    fix = "stop a kernel, remove a saved state or a dataset" if "stored" in limit else "stop a kernel"
+    return LimitExceeded(f"this would go past the {at_limit}; {fix}, or raise the limit", limit)
+
+
 class Admission:
     def __init__(self, settings: Settings, kernels: Collection["ManagedKernel"], catalog: Catalog) -> None:
         self.reservations: dict[ManagedKernel, Reservation] = {}
@@ -58,6 +72,16 @@ class Admission:
         self._catalog = catalog
         self._copies: list[Reservation] = []
         self._leaving: set[ManagedKernel] = set()
+
+    @property
+    def occupancy(self) -> Occupancy:
+        vms, settings = [one for one in self.reservations.values() if one.owner], self._settings
+        return Occupancy(
+            running=len(vms),
+            max_running=settings.max_running,
+            memory_mib=sum(one.memory_mib for one in vms),
+            max_memory_mib=settings.max_memory_mib,
+        )
 
     def shortage(
         self, reservation: Reservation, managed: "ManagedKernel | None" = None, *, at_best: bool = False
@@ -77,6 +101,10 @@ class Admission:
                     if sum(getattr(other, field) for other in (reservation, *counted)) > limit:
                         return prefix + field
         return None
+
+    async def is_at_limit(self, reservation: Reservation) -> bool:
+        """Whether its owner has no room for it."""
+        return (self.shortage(reservation) or "").startswith("owner_")
 
     async def admit(self, managed: "ManagedKernel") -> None:
         reservation = Reservation.of_vm(managed.record.owner, managed.kernel.template)
@@ -147,14 +175,14 @@ class Admission:
         try:
             while limit := self.shortage(reservation, managed):
                 if hopeless := self.shortage(reservation, managed, at_best=True):
-                    raise self._refusal(hopeless)  # before anyone has been suspended for nothing
+                    raise refusal(self._settings, hopeless)  # before anyone has been suspended for nothing
                 is_own = limit.startswith("owner_")
                 rivals = [
                     other
                     for other, held in self.reservations.items()
                     if not is_own or held.owner == reservation.owner
                 ]
-                eviction = aio.spawn(self._evict_one(rivals))
+                eviction = aio.spawn(self.evict_one(rivals))
                 await asyncio.wait([eviction], timeout=_EVICTION_TIMEOUT)
                 if eviction.done() and eviction.result():
                     continue
@@ -162,7 +190,7 @@ class Admission:
                 if (is_own or "stored" in limit or not rivals) and (
                     is_late or self._leaving.isdisjoint(rivals)
                 ):
-                    raise self._refusal(limit)
+                    raise refusal(self._settings, limit)
                 if is_late:
                     at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
                     raise Unavailable(
@@ -173,12 +201,8 @@ class Admission:
             self.waiting -= 1
             self.changes.notify()
 
-    def _refusal(self, limit: str) -> LimitExceeded:
-        at_limit = f"`{limit}` of {getattr(self._settings, limit)}"
-        fix = "stop a kernel, remove a saved state or a dataset" if "stored" in limit else "stop a kernel"
-        return LimitExceeded(f"this would go past the {at_limit}; {fix}, or raise the limit", limit)
-
-    async def _evict_one(self, rivals: list["ManagedKernel"]) -> bool:
+    async def evict_one(self, rivals: list["ManagedKernel"]) -> bool:
+        """Suspend the one that has been idle the longest, and say whether there was any."""
         for managed in sorted(
             rivals, key=lambda rival: (rival.kernel.state is not State.SPARE, -rival.kernel.quiet_for)
         ):

@@ -37,7 +37,8 @@ class Backlog:
         await asyncio.sleep(INTERVAL)
         by_owner = collections.defaultdict(list)
         for managed in self._kernels:
-            by_owner[managed.record.owner].append(managed.connections)
+            if managed.connections:
+                by_owner[managed.record.owner].append(managed.connections)
         replays = []
         for kernels in by_owner.values():
             _bound_unread([connections.connected for connections in kernels])

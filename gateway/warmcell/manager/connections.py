@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from warmcell.bundle.unread import Inbox
 from warmcell.errors import LimitExceeded
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.subscribers import Subscriber, id_for
@@ -18,6 +19,9 @@ class Connections:
         self._connected: dict[Subscriber, tuple[str, Evict]] = {}
         self._away: dict[str, Subscriber] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._connected or self._away)
+
     @property
     def connected(self) -> list[Subscriber]:
         return list(self._connected)
@@ -30,11 +34,24 @@ class Connections:
     def sessions(self) -> list[str]:
         return [*self._away, *(session for session, _ in self._connected.values() if session)][-MAX_AWAY:]
 
-    def expect(self, sessions: list[str]) -> None:
+    def expect(self, sessions: list[str], unread: dict[str, Inbox]) -> None:
         """Keep output for sessions that an earlier host had."""
-        for session in sessions:
-            self._away[session] = self._new_subscriber(session)
-            self._away[session].set_away(True)
+        for session in dict.fromkeys([*sessions, *unread]):
+            self._away[session] = subscriber = self._new_subscriber(session)
+            subscriber.set_away(True)
+            if session in unread:
+                subscriber.missed = unread[session].missed
+                for message in unread[session].messages:
+                    subscriber.put(message)
+
+    def take_unread(self) -> dict[str, Inbox]:
+        """End the connections of the sessions that are kept, and give what they have yet to read."""
+        by_session = self._away | {session: one for one, (session, _) in self._connected.items()}
+        kept = {session: by_session[session] for session in self.sessions if by_session[session].first}
+        unread = {session: Inbox(one.missed, one.unread) for session, one in kept.items()}
+        for subscriber in kept.values():
+            subscriber.drop("the gateway is stopping")
+        return unread
 
     def join(self, session: str, evict: Evict) -> Subscriber:
         # A session that dials again has lost its first connection, though we may not have noticed.

@@ -51,15 +51,8 @@ class DurableHost(HostKernels):
 
     def resume_interrupted(self) -> None:
         """Let the cells that the last release froze go on."""
-
-        async def resume(managed: ManagedKernel) -> None:
-            with contextlib.suppress(WarmcellError):  # then its next request will try again
-                await managed.kernel.resume()
-
         for managed in self.kernels.values():
-            if managed.record.interrupted and managed.record.snapshot:
-                aio.spawn(resume(managed))
-            managed.record.interrupted = False
+            self._go_on(managed)
 
     async def restart(self, managed: ManagedKernel) -> None:
         """Restart a kernel in its image as that now is, which is how one gets a newer agent.
@@ -84,7 +77,7 @@ class DurableHost(HostKernels):
             self._require_open()
             await managed.kernel.suspend()
             managed.kernel.require_present()
-            del self.kernels[managed.record.id]
+            self.kernels.discard(managed)
             await managed.release()
             return Bundle(await self._store.move_out(managed.record.id), managed.record.generation)
 
@@ -137,6 +130,18 @@ class DurableHost(HostKernels):
     def _install_command(self) -> list[str]:
         return ["warmcell", "install", *(["--local"] if self._is_daemon else [])]
 
+    def _go_on(self, managed: ManagedKernel) -> None:
+        async def resume() -> None:
+            with contextlib.suppress(WarmcellError):  # then its next request will try again
+                await managed.kernel.resume()
+
+        if managed.record.interrupted and managed.record.snapshot:
+            aio.spawn(resume())
+        managed.record.interrupted = False
+
+    def _listeners_of(self, record: Record) -> list[str]:
+        return record.listeners if record.interrupted else []
+
     async def _open(self, record: Record) -> ManagedKernel:
         key, env = self._store.unseal(record)
         doors = self._store.unseal_doors(record, key)
@@ -151,8 +156,7 @@ class DurableHost(HostKernels):
         managed.kernel.load(
             record.snapshot, memory_lost=record.memory_lost, restarted=record.restarted, last_seen=last_seen
         )
-        if record.interrupted:
-            managed.connections.expect(record.listeners)
+        await managed.expect_clients(self._listeners_of(record))
         self._add(managed)
         if was_running:
             log.warning("kernel %s was not suspended, and has lost its memory", record.id)

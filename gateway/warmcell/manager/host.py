@@ -6,10 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 
 import msgspec
 
@@ -20,15 +19,16 @@ from warmcell.bundle.records import Policy, Record
 from warmcell.catalog.catalog import Catalog
 from warmcell.doors.limits import Limits
 from warmcell.doors.policy import EgressPolicy
-from warmcell.errors import Conflict, HostError, LimitExceeded, Unavailable, on_host
+from warmcell.errors import Conflict, HostError, Unavailable, on_host
 from warmcell.image.prepare import prepare
 from warmcell.image.template import Template
 from warmcell.kernel import subscribers
 from warmcell.manager import policy, sizes
-from warmcell.manager.admission import Admission, Reservation
+from warmcell.manager.admission import Admission, Reservation, check_counts
 from warmcell.manager.managed import ManagedKernel
 from warmcell.manager.observer import Observer
 from warmcell.manager.pool import Pool
+from warmcell.manager.roster import Roster
 from warmcell.manager.shared_data import SharedData
 from warmcell.manager.store import Store
 from warmcell.models import KernelUpdate, NewFork, NewKernel
@@ -41,17 +41,21 @@ log = logging.getLogger(__name__)
 class HostKernels:
     """The kernels that this process runs, under one set of limits."""
 
+    _kernel_class: Callable[..., ManagedKernel] = ManagedKernel
+
     def __init__(self, settings: Settings, store: Store, observer: Observer | None = None) -> None:
         self.settings = settings
-        self.kernels: dict[str, ManagedKernel] = {}
+        self.kernels = Roster()
         self._store = store
-        catalog = Catalog(settings)
-        self.admission = Admission(settings, self.kernels.values(), catalog)
+        catalog = self._new_catalog()
+        self.admission = self._new_admission(catalog)
         self.data = SharedData(settings, catalog, self.admission, self._is_gateway)
         default_template = functools.partial(self._prepare, settings, settings.image)
         self.pool = Pool(
             settings, self.admission, self._new_kernel, default_template if self._is_gateway else None
         )
+        # For when all must be suspended. If they all began at once, on a small host none would finish.
+        self.suspending = asyncio.Semaphore(2 * this_process.processors())
         self._egress = EgressPolicy.of_gateway(settings) if self._is_gateway else EgressPolicy()
         self._connections: collections.Counter[str] = collections.Counter()  # through doors, by owner
         self._observer = observer or Observer()
@@ -71,7 +75,7 @@ class HostKernels:
     ) -> tuple[ManagedKernel, bool]:
         """The owner's kernel with the wanted alias, or else a new one; and whether it is new."""
         async with self._holding(owner, wanted.alias):
-            if found := self._named(owner, wanted.alias):
+            if found := self.kernels.named(owner, wanted.alias):
                 return found, False
             return await self.create(owner, image, wanted, settings), True
 
@@ -90,10 +94,10 @@ class HostKernels:
                 template = self.data.template_of(choice.state, settings, wanted, image)
             else:  # if our caller gives up on a build, the next one should not have to begin it again
                 template = await asyncio.shield(aio.spawn(self._prepare(settings, image), logged=False))
-            # An owner who is at a limit may be refused, and must not use up a spare for that.
-            limit = self.admission.shortage(Reservation.of_vm(owner, template)) or ""
             is_plain = not (choice.state or choice.datasets)  # as a spare is
-            spare = self.pool.claim(template) if is_plain and not limit.startswith("owner_") else None
+            # An owner who is at a limit may be refused, and must not use up a spare for that.
+            may_claim = is_plain and not await self.admission.is_at_limit(Reservation.of_vm(owner, template))
+            spare = self.pool.claim(template) if may_claim else None
             self._observer.on_create(was_spare=bool(spare))
             async with self._joining(spare or self._new_kernel(template)) as managed:
                 managed.assign(owner, granted, wanted.env or {}, share_with, auto_restart=wanted.auto_restart)
@@ -144,7 +148,11 @@ class HostKernels:
                 # The old name too: if the save fails, it comes back.
                 async with self._holding(record.owner, record.alias, alias):
                     self._require_free(record.owner, alias, but_for=managed)
-                    await managed.update(alias, labels, granted, doors)
+                    before = record.alias
+                    try:
+                        await managed.update(alias, labels, granted, doors)
+                    finally:
+                        self.kernels.note_alias(managed, before)
 
         self._require_open()
         await aio.uninterrupted(step())
@@ -154,17 +162,16 @@ class HostKernels:
 
     async def remove(self, managed: ManagedKernel) -> None:
         self._require_open()
-        if self.kernels.pop(managed.record.id, None):
+        if self.kernels.discard(managed):
             await managed.kernel.remove()
 
     async def close(self) -> None:
         """Suspend every kernel, for the next process to find. Raises if any has lost its memory instead."""
 
         async def release(managed: ManagedKernel) -> str | None:
-            async with at_once:
+            async with self.suspending:
                 return await managed.release()
 
-        at_once = asyncio.Semaphore(2 * this_process.processors())  # or on a small host none would finish
         self._closing = True
         self._reaper.cancel()
         await asyncio.wait([self._reaper])
@@ -182,12 +189,8 @@ class HostKernels:
         if self._closing:
             raise Unavailable("the gateway is stopping")
 
-    def _named(self, owner: str, alias: str | None) -> ManagedKernel | None:
-        kernels = self.kernels.values() if alias else ()
-        return next((one for one in kernels if one.record.alias == alias and one.record.owner == owner), None)
-
     def _require_free(self, owner: str, alias: str | None, but_for: ManagedKernel | None = None) -> None:
-        if (other := self._named(owner, alias)) and other is not but_for:
+        if (other := self.kernels.named(owner, alias)) and other is not but_for:
             raise Conflict(f"kernel {other.record.id} is already named {alias!r}; rename or stop it first")
 
     @contextlib.asynccontextmanager
@@ -207,11 +210,8 @@ class HostKernels:
     def _place_for(self, owner: str) -> Iterator[None]:
         """Count one more kernel against the limits, while the block makes it."""
         self._require_open()
-        owners = [*(managed.record.owner for managed in self.kernels.values()), *self._arriving]
-        for name, count in (("owner_max_kernels", owners.count(owner)), ("max_kernels", len(owners))):
-            limit = getattr(self.settings, name)
-            if 0 < limit <= count:
-                raise LimitExceeded(f"this would go past the `{name}` of {limit}; stop a kernel first", name)
+        owners_count = self.kernels.count(owner) + self._arriving.count(owner)
+        check_counts(self.settings, owners_count, len(self.kernels) + len(self._arriving))
         self._arriving.append(owner)
         try:
             with on_host("make the kernel"):
@@ -230,6 +230,12 @@ class HostKernels:
             raise
         self._add(managed)
 
+    def _new_catalog(self) -> Catalog:
+        return Catalog(self.settings)
+
+    def _new_admission(self, catalog: Catalog) -> Admission:
+        return Admission(self.settings, self.kernels.values(), catalog)
+
     def _new_kernel(self, template: Template) -> ManagedKernel:
         self._store.pin(template.paths)
         record = Record(str(uuid.uuid4()), "", template.name, template.id, time.time(), Policy())
@@ -240,7 +246,7 @@ class HostKernels:
         self, record: Record, template: Template, key: DataKey, env: Mapping[str, str]
     ) -> ManagedKernel:
         shared = self._store, self.data.catalog, self.admission, self._observer, self._egress
-        managed = ManagedKernel(record, template, key, env, *shared, Limits(self._connections))
+        managed = self._kernel_class(record, template, key, env, *shared, Limits(self._connections))
         managed.pip.allowed = record.pip_allow if self._is_daemon else self.settings.pip_allow
         managed.pip.install_command = self._install_command()
         return managed
@@ -264,7 +270,8 @@ class HostKernels:
         return []  # no other process can reach these kernels
 
     def _add(self, managed: ManagedKernel) -> None:
-        self.kernels[managed.record.id] = managed
+        self.kernels.add(managed)
+        managed.on_new_expiry = self.kernels.note_expiry
         aio.spawn(managed.restart_after_crashes())
         self.admission.changes.notify()
 
@@ -274,13 +281,12 @@ class HostKernels:
         return self._templates.setdefault((image, template.id), template)
 
     async def _reap(self) -> None:
-        def soonest() -> float:
-            return min((managed.expiry for managed in self.kernels.values()), default=math.inf)
-
-        due = soonest()
+        kernels, due = self.kernels, self.kernels.next_expiry
         # The wall clock can jump, so look at it at least once a minute.
-        await self.admission.changes.until(lambda: soonest() < due, min(due - time.time(), 60))
-        for managed in list(self.kernels.values()):
-            if managed.expiry <= time.time() and managed.record.id in self.kernels:
+        await kernels.changes.until(lambda: kernels.next_expiry < due, min(due - time.time(), 60))
+        if kernels.next_expiry <= time.time():
+            managed = kernels.first_to_expire()
+            kernels.note_expiry(managed)  # it may have been woken since
+            if managed.expiry <= time.time():
                 self._observer.on_expiry(managed.record)
                 await self.remove(managed)

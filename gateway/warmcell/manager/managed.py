@@ -5,11 +5,12 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from warmcell import models
 from warmcell._util import aio
-from warmcell.bundle import layout
+from warmcell.bundle import layout, unread
 from warmcell.bundle.keys import DataKey
 from warmcell.bundle.layout import SnapshotInfo
 from warmcell.bundle.records import Policy, Record
@@ -19,7 +20,7 @@ from warmcell.doors.connection import Connection
 from warmcell.doors.keeper import Keeper
 from warmcell.doors.limits import Limits
 from warmcell.doors.policy import EgressPolicy
-from warmcell.errors import HostError, LimitExceeded, Unavailable, WarmcellError
+from warmcell.errors import HostError, IntegrityError, LimitExceeded, Unavailable, WarmcellError
 from warmcell.image.template import Template
 from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
@@ -33,6 +34,7 @@ from warmcell.manager.observer import Observer
 from warmcell.manager.pip_requests import PipRequests
 from warmcell.manager.store import Store
 from warmcell.protocol.doors import Doors
+from warmcell.protocol.message import timestamp
 from warmcell_guest.shared.wire import Capability
 
 log = logging.getLogger(__name__)
@@ -63,6 +65,7 @@ class ManagedKernel(Supervisor):
         self.restarts = record.auto_restart
         self.checkpointing, self.updating = asyncio.Lock(), asyncio.Lock()
         self.rewriting: asyncio.Task[None] | None = None  # its manifest, which a failed save may have changed
+        self.on_new_expiry: Callable[[ManagedKernel], None] = lambda _: None
         folder = store.folder_of(record.id)
         self.kernel = Kernel(
             template, env=env, share_with=record.share_with, key=key, folder=folder, supervisor=self
@@ -99,6 +102,10 @@ class ManagedKernel(Supervisor):
     @property
     def stored_bytes(self) -> int:
         return self.resting_bytes + self.checkpoint_bytes
+
+    @property
+    def cursor(self) -> str:
+        return models.cursor(timestamp(self.record.created), self.record.id)
 
     @property
     def expiry(self) -> float:
@@ -150,7 +157,7 @@ class ManagedKernel(Supervisor):
             raise
         finally:
             self._housekeeping.follow(self.kernel.state, record.policy.idle_suspend)
-            self.admission.changes.notify()  # it may expire sooner
+            self.on_new_expiry(self)
 
     async def release(self) -> str | None:
         """Leave the kernel on disk, and note who was waiting for it. If it loses its memory, say why."""
@@ -159,13 +166,24 @@ class ManagedKernel(Supervisor):
         loss = await self.kernel.release()
         if loss:
             log.error("kernel %s loses its memory: %s", self.record.id, loss)
+        if inboxes := self.connections.take_unread():
+            with self._only_logging("keep"):
+                await aio.in_thread(unread.write, self.kernel.folder, self.kernel.key, inboxes)
         return loss
+
+    async def expect_clients(self, sessions: list[str]) -> None:
+        """Keep output for these sessions, and for those that a `release` left some for."""
+        inboxes = {}
+        if (self.kernel.folder / unread.NAME).exists():
+            with self._only_logging("read"):
+                inboxes = await aio.in_thread(unread.take, self.kernel.folder, self.kernel.key)
+        self.connections.expect(sessions, inboxes)
 
     async def save(self, *, with_files: bool = False) -> None:
         if self.kernel.state is State.RELEASED:
             self.kernel.require_present()
         if self.kernel.state is not State.REMOVED:
-            await self._store.save(self.record, with_files=with_files)
+            await self._write(with_files=with_files)
 
     async def try_to_save(self) -> bool:
         with contextlib.suppress(WarmcellError):
@@ -201,6 +219,7 @@ class ManagedKernel(Supervisor):
         self.record.asleep_since = self.record.asleep_since or still_asleep or time.time()
         self._resting_bytes = None
         self.admission.dismiss(self)
+        self.on_new_expiry(self)
 
     def on_move(self, state: State) -> None:
         if state is State.RUNNING:
@@ -240,7 +259,7 @@ class ManagedKernel(Supervisor):
         record.snapshot, record.asleep_since = snapshot, time.time()
         was_restarted, record.restarted = record.restarted, self.kernel.restarted and not is_rollback
         try:
-            await self._store.save(record, with_files=not is_rollback)
+            await self._write(with_files=not is_rollback)
         except WarmcellError:
             record.template, record.memory_lost, record.snapshot, record.asleep_since = before
             record.restarted = was_restarted
@@ -311,6 +330,16 @@ class ManagedKernel(Supervisor):
         self.restarts = False
         self.kernel.changes.notify()
         return await self.kernel.changes.until(lambda: self.kernel.state is not State.DEAD, timeout)
+
+    async def _write(self, *, with_files: bool) -> None:
+        await self._store.save(self.record, with_files=with_files)
+
+    @contextlib.contextmanager
+    def _only_logging(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, IntegrityError) as error:
+            log.warning("cannot %s the unread output of kernel %s: %s", verb, self.record.id, error)
 
     def _on_connection(self, connection: Connection) -> None:
         self._observer.on_connection(self.record, connection)

@@ -41,7 +41,7 @@ class Recovery:
             folder = self._kernels / name
             if not folders.KERNEL_ID.fullmatch(name) or not folder.is_dir():
                 log.warning("%s is not a kernel of warmcell's, and is left alone", folder)
-            elif record := self._try_kernel(folder, rows.pop(name, None)):
+            elif record := self.try_kernel(folder, rows.pop(name, None)):
                 records.append(record)
         for id, row in rows.items():
             self._forget_row(id, row)
@@ -61,14 +61,14 @@ class Recovery:
             self._index.close()
             for name in database.FILES:
                 with contextlib.suppress(FileNotFoundError):
-                    self._set_aside(self._state / name)
+                    self.set_aside(self._state / name)
             cause = str(error).partition(";")[0]
             log.error("%s. It is set aside in %s, and rebuilt. %s", cause, self._aside, _TOKENS_ARE_LOST)
             for id, row in rows.items():  # for a kernel that has no manifest yet, this is all there is
                 self._index.put(id, row.decode(errors="replace").encode())
         return rows
 
-    def _try_kernel(self, folder: Path, row: bytes | None) -> Record | None:
+    def try_kernel(self, folder: Path, row: bytes | None) -> Record | None:
         try:
             if folders.is_disposable(folder):
                 folders.remove(folder)
@@ -113,7 +113,7 @@ class Recovery:
                 folders.remove_entry(folder / name)
             elif _is_our_own(name) or (name == manifest.NAME and not is_current):
                 log.warning("%s is set aside in %s", folder / name, self._aside)
-                self._set_aside(folder / name)
+                self.set_aside(folder / name)
         if not is_current:
             manifest.write(folder, msgspec.json.encode(record))
             folders.commit(folder)
@@ -126,12 +126,12 @@ class Recovery:
             log.warning("kernel %r has no folder; its record is set aside in %s", id[:64], self._aside)
             self._index.remove(id)
 
-    def _set_aside(self, path: Path) -> None:
+    def set_aside(self, path: Path) -> Path:
         target = self._aside / path.relative_to(self._state)
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         while target.exists():
             target = target.with_name(f"{target.name}+")
-        path.rename(target)
+        return path.rename(target)
 
 
 def _is_our_own(name: str) -> bool:

@@ -63,6 +63,8 @@ class SharedData:
                 chosen[name] = chosen.get(name) or self.catalog.find("datasets", owner, name).id
             if len(chosen) > SLOTS:
                 raise InvalidInput(f"a kernel may have {SLOTS} datasets, with those of its saved state")
+            if entry:
+                self.catalog.fetch(entry)
             return Choice(entry, chosen)
 
         owner = self.owner_for(owner)

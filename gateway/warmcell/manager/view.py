@@ -45,6 +45,7 @@ def kernel_model(managed: ManagedKernel) -> models.KernelModel:
         services={name: models.ServiceModel.of(service) for name, service in doors.services.items()},
         datasets=list(record.datasets),
         start_from=record.start_from,
+        files_from=timestamp(record.files_from) if record.files_from and kernel.memory_lost else None,
     )
     name = kernelspec.default_name({"image": record.image, "start_from": record.start_from or ""})
     last_activity = timestamp(kernel.last_seen)

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import re
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from tornado import httputil, web
 
@@ -34,15 +35,20 @@ from warmcell.server.sockets import Server
 from warmcell.settings import Settings
 from warmcell_guest.shared.wire import MAX_MESSAGE, Lane
 
+if TYPE_CHECKING:
+    from warmcell.cluster.shared import Cluster
+
 HEADER_TIMEOUT = 60  # seconds that a connection may go without sending a request
 
 ROUTES: dict[str, type[base.Handler]] = {
     "/": console.Page,
     "/static/{filename}": console.Static,
     "/healthz": status.Health,
+    "/readyz": status.Readiness,
     "/metrics": status.Metrics,
     "/api": status.Version,
     "/api/openapi.json": status.Schema,
+    "/api/workers": status.Workers,
     "/api/kernelspecs": kernelspecs.Kernelspecs,
     "/api/kernelspecs/{name}": kernelspecs.OneKernelspec,
     "/kernelspecs/{name}/{filename}": kernelspecs.Logo,
@@ -90,7 +96,13 @@ ROUTES: dict[str, type[base.Handler]] = {
 
 
 class _Application(web.Application):
+    routed: Callable[..., httputil.HTTPMessageDelegate] | None = None  # in a cluster
+
     def find_handler(self, request: httputil.HTTPServerRequest, **options: Any) -> Any:
+        here = functools.partial(self._find_here, request, **options)
+        return self.routed(request, here) if self.routed else here()
+
+    def _find_here(self, request: httputil.HTTPServerRequest, **options: Any) -> Any:
         gateway = self.settings["gateway"]
         if label := gateway.links.label_in(request):
             return PreviewRequest(gateway, request, label)
@@ -104,13 +116,14 @@ async def serving(
     sockets: list[socket.socket],
     tls: ssl.SSLContext | None,
     more_routes: Mapping[str, type[base.Handler]] = {},
+    cluster: "Cluster | None" = None,
 ) -> AsyncIterator[None]:
     """On leaving, kernels are suspended before connections are closed, which would interrupt their cells."""
     if sockets[0].family != socket.AF_UNIX:
         settings = dataclasses.replace(settings, port=sockets[0].getsockname()[1])  # no door may lead there
     async with (
         contextlib.AsyncExitStack() as last,
-        open_gateway(settings, token) as gateway,
+        open_gateway(settings, token, cluster) as gateway,
         contextlib.AsyncExitStack() as first,
     ):
         arguments = {"gateway": gateway}
@@ -135,10 +148,19 @@ async def serving(
             max_body_size=base.MAX_BODY,
             max_buffer_size=MAX_MESSAGE[Lane.SHELL] + 2 * MIB,
         )
+        if worker := gateway.worker:
+            from warmcell.server.relay import Relays
+            from warmcell.server.routing import Routed
+
+            first.push_async_callback((relays := Relays()).close)
+            application.routed = functools.partial(Routed, gateway, relays)
+            await worker.begin_work()
         accepting = [server.accept_from(listener, tls) for listener in sockets]
         last.push_async_callback(server.close_all_connections)
         try:
             yield
+            if worker:  # while it still answers, since other workers pass it requests until they know
+                await worker.drain()
         finally:
             for task in accepting:
                 task.cancel()

@@ -1,6 +1,8 @@
 """What every route shares: who may call it, the limits on a request, JSON bodies and JSON errors."""
 
 import asyncio
+import contextlib
+import dataclasses
 import http
 import logging
 from collections.abc import Awaitable, Coroutine
@@ -10,15 +12,17 @@ from typing import Any, TypeVar, cast
 import msgspec
 from tornado import web
 from tornado.http1connection import HTTP1Connection
+from tornado.httputil import HTTPServerRequest
 from tornado.iostream import IOStream
 
 from warmcell import errors, models
 from warmcell._util.units import MIB
 from warmcell.protocol.message import decode
+from warmcell.protocol.workers import MOVING
 from warmcell.server import origins, sockets
 from warmcell.server.gateway import Gateway
 from warmcell.server.inflight import Transit
-from warmcell.server.operations import Access, Operation, operations_of
+from warmcell.server.operations import Access, Operation, Place, operations_of
 from warmcell.server.tokens import Token
 from warmcell.service import KernelHandle, KernelService
 
@@ -32,6 +36,19 @@ RETRY_AFTER = 2
 _UNLIMITED = 1 << 62
 _AUDITED_PARTS = ("path", "name", "process")
 _HUNG_UP = 499, "Client Closed Request"  # as nginx logs it
+
+
+@dataclasses.dataclass
+class Routing:
+    """What a route and a cluster's routing tell each other about a request."""
+
+    may_move: bool = False  # to another worker. Then the route sets `refusal`, and sends nothing
+    refusal: errors.WarmcellError | None = None  # otherwise, one for the route to send
+
+    @classmethod
+    def of(cls, request: HTTPServerRequest) -> "Routing":
+        found: Routing = vars(request).setdefault("routing", cls())
+        return found
 
 
 @web.stream_request_body  # so that a request is refused before its body is read
@@ -55,6 +72,14 @@ class Handler(web.RequestHandler):
         self._work: asyncio.Task[Any] | None = None
         self._origin: str | None = None
         self._admitted = False
+        self.pins = contextlib.ExitStack()  # which keep its kernel on this worker
+
+    @classmethod
+    async def kernel_in(
+        cls, request: HTTPServerRequest, names: dict[str, str], gateway: Gateway, **_: Any
+    ) -> str | None:
+        """The kernel that a request is about, before its caller is known. `names` are from its path."""
+        return names.get("id")
 
     @property
     def has_whole_body(self) -> bool:
@@ -79,9 +104,21 @@ class Handler(web.RequestHandler):
         return None
 
     async def prepare(self) -> None:
+        routing = Routing.of(self.request)
+        try:
+            await self._prepare(routing.refusal)
+        except errors.Unavailable as error:
+            if not (routing.may_move and error.limit == MOVING):
+                raise
+            routing.refusal, self.operation, self._finished = error, None, True
+            self.depart()
+
+    async def _prepare(self, refusal: errors.WarmcellError | None) -> None:
         origins.check_host(self.request, self.gateway.settings)
         self._origin = origins.foreign_origin(self.request, self.gateway.settings)
         self.set_default_headers()
+        if refusal:
+            raise refusal
         if self.request.method == "OPTIONS" and self._origin:
             self._answer_preflight()
             return
@@ -175,6 +212,7 @@ class Handler(web.RequestHandler):
 
     def depart(self) -> None:
         """The request is over, one way or another. Idempotent."""
+        self.pins.close()
         if self._admitted:
             self._admitted = False
             self.gateway.in_flight.leave(self)
@@ -258,7 +296,12 @@ class Handler(web.RequestHandler):
 
     async def find_kernel(self) -> None:
         if "id" in self.path_kwargs:
-            self.kernel = await self.service.get(self.path_kwargs["id"])
+            await self.reach(self.path_kwargs["id"])
+
+    async def reach(self, id: str) -> None:
+        self.kernel = await self.service.get(id)
+        if self.operation and self.operation.place is Place.HOLDER:
+            self.pins.enter_context(await self.gateway.hold(id))
 
     async def _authorise(self, needed: Access) -> None:
         self.caller = caller = await self.identify()
@@ -269,6 +312,8 @@ class Handler(web.RequestHandler):
         await self.find_kernel()
         if needed > (Access.KERNEL if caller.kernel else Access.ADMIN if caller.admin else Access.OWNER):
             raise errors.Forbidden(f"this needs an {needed.name.lower()}'s token")
+        if self.operation and self.operation.place is Place.ROOM:
+            self.pins.enter_context(await self.gateway.hold(None))
 
     def _limit_body(self) -> None:
         length = self.request.headers.get("Content-Length", "")

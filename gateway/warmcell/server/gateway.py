@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
 
 from warmcell.bundle.records import Record
 from warmcell.doors.connection import Connection
 from warmcell.manager.backlog import Backlog
-from warmcell.manager.durable_host import open_host
+from warmcell.manager.durable_host import DurableHost, open_host
 from warmcell.manager.host import HostKernels
 from warmcell.manager.observer import Observer
 from warmcell.server.audit_log import Audit
 from warmcell.server.callers import Callers
-from warmcell.server.hub import Hub
 from warmcell.server.inflight import InFlight
 from warmcell.server.metrics import Metrics
 from warmcell.server.preview_links import Links
@@ -21,6 +22,10 @@ from warmcell.service import KernelService
 from warmcell.service.local.scope import Scope
 from warmcell.service.local.service import LocalService
 from warmcell.settings import Settings
+
+if TYPE_CHECKING:
+    from warmcell.cluster.shared import Cluster
+    from warmcell.cluster.worker import Worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +38,29 @@ class Gateway:
     links: Links
     _host: HostKernels
     _backlog: Backlog
+    worker: "Worker | None"  # in a cluster
+    _service: Callable[..., KernelService]
 
     def service_for(self, caller: Token, settings: Settings | None = None) -> KernelService:
         """The kernels that `caller` reaches. To it, anyone else's do not exist."""
-        return LocalService(self._host, Scope(caller.owner, caller.admin, caller.kernel), settings)
+        return self._service(Scope(caller.owner, caller.admin, caller.kernel), settings)
 
     def service_for_preview(self, kernel_id: str) -> KernelService:
         """The one kernel that a preview's link names."""
-        return LocalService(self._host, Scope("", kernel=kernel_id))
+        return self._service(Scope("", kernel=kernel_id))
+
+    def holds(self, kernel_id: str) -> bool:
+        return kernel_id in self._host.kernels
+
+    async def hold(self, kernel_id: str | None) -> contextlib.ExitStack:
+        """In a cluster, keep a kernel here until what is returned is closed. One host has all of its own."""
+        return await self.worker.hold(kernel_id) if self.worker else contextlib.ExitStack()
+
+    async def kernel_of_session(self, id: str) -> str | None:
+        from warmcell.cluster import sessions
+
+        assert self.worker is not None
+        return await sessions.kernel_of(self.worker.host.cluster.database, id)
 
     def scrape(self) -> bytes:
         return self.metrics.scrape(self._host, self._backlog)
@@ -68,18 +88,36 @@ class _Recorder(Observer):
 
 
 @contextlib.asynccontextmanager
-async def open_gateway(settings: Settings, admin_token: str) -> AsyncIterator[Gateway]:
+async def open_gateway(
+    settings: Settings, admin_token: str, cluster: "Cluster | None"
+) -> AsyncIterator[Gateway]:
     async with contextlib.AsyncExitStack() as stack:
-        folder, metrics = settings.state_folder, Metrics()
-        tokens = stack.enter_context(contextlib.closing(Tokens.in_folder(folder, admin_token)))
-        hub = Hub(settings.hub_url, settings.hub_service) if settings.hub_url else None
-        if hub:
-            stack.push_async_callback(hub.close)
-        callers = Callers(tokens, hub)
+        folder, metrics, hub, worker = settings.state_folder, Metrics(), None, None
         audit = stack.enter_context(contextlib.closing(Audit(folder)))
+        service: Callable[..., KernelService]
+        if cluster:
+            from warmcell.cluster.sessions import WithSessionRows
+            from warmcell.cluster.worker import open_worker
+
+            tokens = Tokens.in_cluster(cluster.database, admin_token)
+            worker = await stack.enter_async_context(
+                open_worker(settings, cluster, _Recorder(metrics, audit))
+            )
+            host: DurableHost = worker.host
+            service = functools.partial(WithSessionRows, worker.host)
+        else:
+            tokens = stack.enter_context(contextlib.closing(Tokens.in_folder(folder, admin_token)))
+            host = await stack.enter_async_context(open_host(folder, settings, _Recorder(metrics, audit)))
+            tokens.open()  # only now, as loading the host may have replaced a damaged database
+            host.resume_interrupted()
+            service = functools.partial(LocalService, host)
+        if settings.hub_url:
+            from warmcell.server.hub import Hub
+
+            stack.push_async_callback((hub := Hub(settings.hub_url, settings.hub_service)).close)
+        callers = Callers(tokens, hub)
         in_flight = stack.enter_context(contextlib.closing(InFlight(callers)))
-        host = await stack.enter_async_context(open_host(folder, settings, _Recorder(metrics, audit)))
         backlog = stack.enter_context(contextlib.closing(Backlog(host.kernels.values())))
-        tokens.open()  # only now, as loading the host may have replaced a damaged database
-        host.resume_interrupted()
-        yield Gateway(settings, callers, in_flight, audit, metrics, Links(settings), host, backlog)
+        yield Gateway(
+            settings, callers, in_flight, audit, metrics, Links(settings), host, backlog, worker, service
+        )

@@ -8,7 +8,7 @@ from warmcell import models
 from warmcell.models import KernelModel
 from warmcell.protocol.message import timestamp
 from warmcell.server.base import Handler
-from warmcell.server.operations import Access, operation
+from warmcell.server.operations import Access, Place, operation
 from warmcell.service import KernelHandle, KernelService
 
 
@@ -27,7 +27,9 @@ class Creator(Handler):
 
 
 class Kernels(Creator):
-    @operation("List kernels, oldest first", Access.KERNEL, list[KernelModel], query=models.KernelQuery)
+    @operation(
+        "List kernels, by default oldest first", Access.KERNEL, list[KernelModel], query=models.KernelQuery
+    )
     async def get(self) -> None:
         query = self.query(models.KernelQuery)
         page = await self.service.kernels(query)
@@ -45,13 +47,14 @@ class Kernels(Creator):
         other_status=200,
         action="create",
         takes=models.NewKernel,
+        place=Place.ROOM,
     )
     async def post(self) -> None:
         await self.create(self.service, self.body(models.NewKernel))
 
 
 class OneKernel(Handler):
-    @operation("Describe a kernel, without waking it", Access.KERNEL, KernelModel)
+    @operation("Describe a kernel, without waking it", Access.KERNEL, KernelModel, place=Place.ANYWHERE)
     async def get(self, id: str) -> None:
         self.reply(await self.kernel.describe())
 
@@ -68,7 +71,13 @@ class OneKernel(Handler):
             self.details |= _doors(model)
         self.reply(model)
 
-    @operation("Stop a kernel, and remove its files", Access.OWNER, status=204, action="stop")
+    @operation(
+        "Stop a kernel, and remove its files",
+        Access.OWNER,
+        status=204,
+        action="stop",
+        place=Place.HOLDER_IF_ANY,
+    )
     async def delete(self, id: str) -> None:
         await self.kernel.remove()
         self.reply()
@@ -187,6 +196,7 @@ class KernelTokens(Handler):
         status=201,
         action="mint token",
         takes=models.NewToken,
+        place=Place.ANYWHERE,
     )
     async def post(self, id: str) -> None:
         expires = self.body(models.NewToken).expires

@@ -34,6 +34,11 @@ class Metrics:
             "warmcell_pool_warm_spares", "Those that have warmed up too", registry=registry
         )
         self.replay = Gauge("warmcell_replay_bytes", "Output that is kept for reconnects", registry=registry)
+        self.load = Gauge(
+            "warmcell_worker_load",
+            "The larger share in use, of `max_running` and `max_memory_mib`",
+            registry=registry,
+        )
         self.pool_hits = Counter("warmcell_pool_hits", "Kernels that were spares", registry=registry)
         self.pool_misses = Counter("warmcell_pool_misses", "Kernels that were not", registry=registry)
         self.refusals = Counter(
@@ -45,6 +50,7 @@ class Metrics:
         counts = collections.Counter(managed.kernel.state.public for managed in host.kernels.values())
         for state in get_args(PublicState):
             self.kernels.labels(state).set(counts[state])
+        self.load.set(host.admission.occupancy.load)
         self.spares.set(len(host.pool))
         self.warm_spares.set(host.pool.warm)
         shared = sum(held.stored_mib for held in host.admission.shared_on_disk()) * MIB

@@ -19,6 +19,15 @@ class Access(enum.IntEnum):
     ADMIN = 3
 
 
+class Place(enum.Enum):
+    """Which of a cluster's workers must serve a route."""
+
+    HOLDER = enum.auto()  # its kernel's, if it names one. A kernel with no holder is given one
+    HOLDER_IF_ANY = enum.auto()
+    ROOM = enum.auto()  # one with room for a new kernel
+    ANYWHERE = enum.auto()  # the database has all that it needs
+
+
 @dataclasses.dataclass(frozen=True)
 class Operation:
     """One method of one route.
@@ -34,6 +43,7 @@ class Operation:
     status: int = 200
     query: type[msgspec.Struct] | None = None
     other_status: int | None = None  # that a success may have, with the same body
+    place: Place = Place.HOLDER
 
 
 def operation(
@@ -45,10 +55,11 @@ def operation(
     takes: object = None,
     query: type[msgspec.Struct] | None = None,
     other_status: int | None = None,
+    place: Place = Place.HOLDER,
 ) -> Callable[[Method], Method]:
     def declare(method: Method) -> Method:
         vars(method)["operation"] = Operation(
-            summary, access, action, takes, gives, status, query, other_status
+            summary, access, action, takes, gives, status, query, other_status, place
         )
         return method
 

@@ -34,6 +34,13 @@ class PreviewRequest(httputil.HTTPMessageDelegate):
         self._request = request
         self._label = label
 
+    def kernel_id(self) -> str | None:
+        """If its link is good."""
+        with contextlib.suppress(Forbidden):
+            if (grant := self._gateway.links.read(self._label)).expires > time.time():
+                return grant.kernel
+        return None
+
     def headers_received(self, start_line: object, headers: httputil.HTTPHeaders) -> None:
         request = self._request
         lines = [f"{request.method} {request.uri} {request.version}", *map(": ".join, headers.get_all())]

@@ -1,8 +1,13 @@
 """/api/sessions: Jupyter's names for kernels."""
 
+from typing import Any
+
+from tornado.httputil import HTTPServerRequest
+
 from warmcell.models import SessionFields, SessionModel
 from warmcell.server.base import Handler
-from warmcell.server.operations import Access, operation
+from warmcell.server.gateway import Gateway
+from warmcell.server.operations import Access, Place, operation
 
 
 class Sessions(Handler):
@@ -16,6 +21,7 @@ class Sessions(Handler):
         SessionModel,
         status=201,
         action="open session",
+        place=Place.ROOM,
         takes=SessionFields,
     )
     async def post(self) -> None:
@@ -26,7 +32,13 @@ class Sessions(Handler):
 
 
 class OneSession(Handler):
-    @operation("Describe a session", Access.KERNEL, SessionModel)
+    @classmethod
+    async def kernel_in(
+        cls, request: HTTPServerRequest, names: dict[str, str], gateway: Gateway, **_: Any
+    ) -> str | None:
+        return await gateway.kernel_of_session(names["session"])
+
+    @operation("Describe a session", Access.KERNEL, SessionModel, place=Place.ANYWHERE)
     async def get(self, session: str) -> None:
         self.reply(await self.service.session(session))
 
@@ -35,6 +47,7 @@ class OneSession(Handler):
         Access.KERNEL,
         SessionModel,
         action="change session",
+        place=Place.HOLDER_IF_ANY,
         takes=SessionFields,
     )
     async def patch(self, session: str) -> None:
@@ -47,6 +60,7 @@ class OneSession(Handler):
         Access.KERNEL,
         status=204,
         action="close session",
+        place=Place.HOLDER_IF_ANY,
     )
     async def delete(self, session: str) -> None:
         self.kernel_id = (await self.service.session(session)).kernel.id

@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from warmcell.errors import Unavailable
+from warmcell.protocol.workers import WorkerModel
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 
@@ -22,6 +24,22 @@ class Health(Handler):
     @operation("Say that the gateway is alive", Access.ANYONE, dict[str, str])
     def get(self) -> None:
         self.reply({"status": "ok"})
+
+
+class Readiness(Handler):
+    @operation("Say whether the gateway should be sent requests", Access.ANYONE, dict[str, str])
+    def get(self) -> None:
+        if self.gateway.worker and not self.gateway.worker.is_ready:
+            raise Unavailable(
+                "this worker is stopping, or has lost touch with the cluster's database", "ready"
+            )
+        self.reply({"status": "ok"})
+
+
+class Workers(Handler):
+    @operation("List a cluster's workers. One host has none", Access.ADMIN, list[WorkerModel])
+    async def get(self) -> None:
+        self.reply(await self.gateway.worker.colleagues() if self.gateway.worker else [])
 
 
 class Metrics(Handler):

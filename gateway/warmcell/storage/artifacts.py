@@ -16,7 +16,7 @@ import shutil
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -25,11 +25,31 @@ from warmcell.errors import IntegrityError, is_shortage
 from warmcell.storage import hostkey
 
 FORMAT = 1
+SIGNATURE, NOTE = "signature", "verified"  # the two files that depend on the host
 
 Metadata = dict[str, Any]
 Progress = Callable[[str], None]  # is told each step of a build as it begins
 
 _in_use: dict[Path, int] = {}
+
+
+class Mirror(Protocol):
+    """Shares artifacts among hosts, so that only one of them builds each."""
+
+    kinds: tuple[str, ...]
+
+    async def obtain(
+        self,
+        store: "ArtifactStore",
+        inputs: object,
+        find_or_build: Callable[[], Awaitable["Artifact"]],
+        progress: Progress,
+        *,
+        fresh: bool,
+    ) -> "Artifact": ...
+
+
+mirrors: dict[Path, Mirror] = {}  # by `home`
 
 
 class Manifest(msgspec.Struct):
@@ -58,12 +78,14 @@ class Artifact:
         self.home = path.parent.parent
         try:
             manifest = msgspec.json.decode((path / "manifest.json").read_bytes(), type=Manifest)
-            signature = (path / "signature").read_bytes()
+            signature = (path / SIGNATURE).read_bytes()
         except (OSError, msgspec.DecodeError) as error:
             if is_shortage(error):
                 raise
             raise self._refusal(f"its manifest cannot be read ({error})") from error
-        if not hmac.compare_digest(signature, _sign(self.home, self.kind, self.id, manifest)):
+        if not any(
+            hmac.compare_digest(signature, one) for one in _sign(self.home, self.kind, self.id, manifest)
+        ):
             raise self._refusal("its manifest has changed, or was not written for it with this host's key")
         if manifest.format != FORMAT:
             raise self._refusal(f"it is in format {manifest.format}, from a later warmcell")
@@ -81,13 +103,13 @@ class Artifact:
         """
         note = self._note()
         with contextlib.suppress(OSError):
-            if hmac.compare_digest((self / "verified").read_bytes(), note):
+            if hmac.compare_digest((self / NOTE).read_bytes(), note):
                 return
         for name, expected in self._files.items():
             if await aio.in_thread(_file_digest, self / name) != expected:
                 raise self._refusal(f"its file {name!r} has changed")
         with contextlib.suppress(OSError):
-            (self / "verified").write_bytes(note)
+            (self / NOTE).write_bytes(note)
 
     def hold(self) -> None:
         """Keep `prune` away from this artifact for as long as this process lives."""
@@ -100,7 +122,7 @@ class Artifact:
             found = [(self / name).stat() for name in self._files]
         except OSError as error:
             raise self._refusal(f"{error.filename} is missing") from error
-        return _sign(self.home, "verified", self.id, [(s.st_ino, s.st_size, s.st_ctime_ns) for s in found])
+        return _sign(self.home, "verified", self.id, [(s.st_ino, s.st_size, s.st_ctime_ns) for s in found])[0]
 
     def _refusal(self, cause: str) -> IntegrityError:
         name = f"{self.kind.removesuffix('s')} {self.id}"
@@ -110,7 +132,7 @@ class Artifact:
 class ArtifactStore:
     def __init__(self, home: Path, kind: str) -> None:
         self._home = home
-        self._kind = kind
+        self.kind = kind
         self._folder = home / kind
 
     def find(self, inputs: object) -> Artifact | None:
@@ -132,14 +154,40 @@ class ArtifactStore:
         fresh: bool = False,
     ) -> Artifact:
         """The artifact for `inputs`, from `build` if need be. A second builder waits for the first."""
-        if fresh or not (artifact := self.find(inputs)):
-            async with self._turn(progress):
-                if fresh or not (artifact := self.find(inputs)):
-                    with scratch.folder(self._home) as staging:
-                        metadata = await build(staging)
-                        artifact = await aio.in_thread(self._publish, staging, metadata, inputs)
+
+        async def find_or_build() -> Artifact:
+            if fresh or not (artifact := self.find(inputs)):
+                async with self._turn(progress):
+                    if fresh or not (artifact := self.find(inputs)):
+                        with scratch.folder(self._home) as staging:
+                            metadata = await build(staging)
+                            artifact = await aio.in_thread(self._publish, staging, metadata, inputs)
+            return artifact
+
+        mirror = mirrors.get(self._home)
+        if mirror and self.kind in mirror.kinds:
+            artifact = await mirror.obtain(self, inputs, find_or_build, progress, fresh=fresh)
+        else:
+            artifact = await find_or_build()
         artifact.hold()
         return artifact
+
+    def install(self, staging: Path, id: str) -> Artifact:
+        """Sign a folder whose content is trusted, and move it into place unless it is there. Blocking."""
+        manifest = msgspec.json.decode((staging / "manifest.json").read_bytes(), type=Manifest)
+        (staging / SIGNATURE).write_bytes(_sign(self._home, self.kind, id, manifest)[0])
+        os.sync()
+        if not (target := scratch.private_folder(self._folder) / id).exists():
+            staging.rename(target)
+        shutil.rmtree(staging, ignore_errors=True)
+        return Artifact(target)
+
+    def remember(self, inputs: object, artifact: Artifact) -> None:
+        """Have `find` give this artifact for these inputs."""
+        link = self._link(inputs)
+        with scratch.folder(self._home) as staging:
+            (staging / "link").symlink_to(Path("..", artifact.id))
+            (staging / "link").replace(scratch.private_folder(link.parent) / link.name)
 
     def discard(self, path: Path) -> bool:
         """Remove an artifact, unless a process holds it."""
@@ -149,7 +197,7 @@ class ArtifactStore:
             scratch.folder(self._home) as bin,
         ):
             path.rename(bin / path.name)
-        for link in (self._folder / "by-input").iterdir():
+        for link in scratch.private_folder(self._folder / "by-input").iterdir():
             if not link.exists():
                 link.unlink(missing_ok=True)
         return not path.exists()
@@ -181,18 +229,13 @@ class ArtifactStore:
             # For the jail's user. The folder keeps everyone else out.
             path.chmod(0o555 if path.stat().st_mode & stat.S_IXUSR else 0o444)
         (staging / "manifest.json").write_bytes(msgspec.json.format(msgspec.json.encode(manifest)))
-        (staging / "signature").write_bytes(_sign(self._home, self._kind, target.name, manifest))
-        os.sync()
-        if not target.exists():
-            staging.rename(target)
-        shutil.rmtree(staging, ignore_errors=True)
-        link = self._link(inputs)
-        link.with_suffix(".new").unlink(missing_ok=True)
-        link.with_suffix(".new").symlink_to(Path("..", target.name))
-        link.with_suffix(".new").replace(link)
-        return Artifact(target)
+        artifact = self.install(staging, target.name)
+        self.remember(inputs, artifact)
+        return artifact
 
 
-def _sign(home: Path, *subject: object) -> bytes:
-    key = hostkey.derive(home, b"shelf")  # stored signatures depend on this word
-    return hmac.digest(key, msgspec.json.encode(subject, order="sorted"), "sha256").hex().encode()
+def _sign(home: Path, *subject: object) -> list[bytes]:
+    """With each host key."""
+    keys = hostkey.derive_all(home, b"shelf")  # stored signatures depend on this word
+    signed = msgspec.json.encode(subject, order="sorted")
+    return [hmac.digest(key, signed, "sha256").hex().encode() for key in keys]

@@ -37,7 +37,7 @@ MIGRATIONS = (
         platform TEXT NOT NULL,
         model TEXT,
         listing TEXT,
-        files_from DOUBLE PRECISION,
+        files_from DOUBLE PRECISION NOT NULL DEFAULT 0,
         expires DOUBLE PRECISION,
         due DOUBLE PRECISION NOT NULL DEFAULT 0,
         stored_mib DOUBLE PRECISION NOT NULL DEFAULT 0,

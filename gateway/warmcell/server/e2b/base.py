@@ -4,7 +4,9 @@ import base64
 import binascii
 import contextlib
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from tornado.httputil import HTTPServerRequest
 
 from warmcell.errors import (
     GuestError,
@@ -82,15 +84,19 @@ class InSandbox(Route):
 
     wakes = True  # whether it counts as traffic
 
+    @classmethod
+    async def kernel_in(
+        cls, request: HTTPServerRequest, names: dict[str, str], gateway: Gateway, **more: Any
+    ) -> str | None:
+        return _access_token(request).partition(".")[0]
+
     @property
     def has_gone(self) -> bool:
         return hasattr(self, "kernel") and self.kernel.id not in self.sandboxes
 
     async def identify(self) -> Token:
-        headers = self.request.headers
-        token = headers.get("X-Access-Token") or headers.get("E2B-Traffic-Access-Token", "")
-        caller = await self.sandboxes.tokens.identify(token)
-        if not caller or headers.get("E2b-Sandbox-Id", caller.kernel) != caller.kernel:
+        caller = await self.sandboxes.tokens.identify(_access_token(self.request))
+        if not caller or self.request.headers.get("E2b-Sandbox-Id", caller.kernel) != caller.kernel:
             raise Unauthorized("the access token is missing, wrong or no longer valid; connect again")
         return caller
 
@@ -101,7 +107,7 @@ class InSandbox(Route):
                 f"warmcell runs everything as {USER!r}, and has no {user[:64]!r}; leave `user` out"
             )
         try:
-            self.kernel = await self.service.get(id)
+            await self.reach(id)
             sandbox = await (self.sandboxes.wake_for_traffic if self.wakes else self.sandboxes.look)(
                 self.kernel
             )
@@ -130,3 +136,7 @@ class InSandbox(Route):
 
     def refuse_as_envd(self, status: int, problem: Problem) -> None:
         super().refuse(status, problem)
+
+
+def _access_token(request: HTTPServerRequest) -> str:
+    return request.headers.get("X-Access-Token") or request.headers.get("E2B-Traffic-Access-Token", "")

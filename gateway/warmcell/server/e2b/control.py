@@ -8,13 +8,13 @@ import urllib.parse
 
 from warmcell._util.units import MIB
 from warmcell.errors import InvalidInput, Unsupported, WarmcellError
-from warmcell.models import KernelUpdate, NewKernel, validating
+from warmcell.models import KernelQuery, KernelUpdate, NewKernel, validating
 from warmcell.protocol.message import timestamp
 from warmcell.server.e2b import shapes, snapshots
 from warmcell.server.e2b.base import Control, InSandbox
-from warmcell.server.e2b.lease import TEMPLATE, Lease, Sandbox, unix_time
+from warmcell.server.e2b.lease import MAX_METADATA, TEMPLATE, Lease, Sandbox, unix_time
 from warmcell.server.e2b.sandboxes import among, require_running
-from warmcell.server.operations import Access, operation
+from warmcell.server.operations import Access, Place, operation
 
 _CPU_SAMPLE = 0.25  # seconds
 
@@ -39,18 +39,32 @@ class AllSandboxes(_Granting):
             earliest = unix_time(query.startedAfter) if query.startedAfter else 0
         except ValueError:
             raise InvalidInput("`startedAfter` must be a time, such as 2030-01-31T12:00:00Z") from None
-        found = {
-            sandbox.model.cursor: sandbox
-            for sandbox in await among(self.service)
-            if sandbox.state in states
-            and metadata.items() <= sandbox.metadata.items()
-            and query.template in ("", sandbox.template)
-            and sandbox.started >= earliest
-        }
-        page = self.page_of(found, query.nextToken, query.limit, newest_first=query.order == "desc")
+        labels, newest_first = [f"{key}={value}" for key, value in metadata.items()], query.order == "desc"
+        pages = KernelQuery(
+            labels[:MAX_METADATA], None, query.limit + 1, query.nextToken or None, newest_first
+        )
+        found: dict[str, Sandbox] = {}
+        async for sandbox in among(self.service, pages):
+            if (
+                sandbox.state in states
+                and metadata.items() <= sandbox.metadata.items()
+                and query.template in ("", sandbox.template)
+                and sandbox.started >= earliest
+            ):
+                found[sandbox.model.cursor] = sandbox
+            if len(found) > query.limit:
+                break
+        page = self.page_of(found, query.nextToken, query.limit, newest_first=newest_first)
         self.reply(list(map(shapes.detail, page)))
 
-    @operation("Create a sandbox", Access.OWNER, status=201, action="create", takes=shapes.NewSandbox)
+    @operation(
+        "Create a sandbox",
+        Access.OWNER,
+        status=201,
+        action="create",
+        takes=shapes.NewSandbox,
+        place=Place.ROOM,
+    )
     async def post(self) -> None:
         wanted = self.body(shapes.NewSandbox)
         wanted.check()
@@ -88,11 +102,11 @@ class OldSandboxes(AllSandboxes):
 
 
 class OneSandbox(_Granting):
-    @operation("Describe a sandbox", Access.OWNER)
+    @operation("Describe a sandbox", Access.OWNER, place=Place.ANYWHERE)
     async def get(self, id: str) -> None:
         self.reply(shapes.detail(self.sandbox) | self.grant(self.sandbox))
 
-    @operation("Kill a sandbox", Access.OWNER, status=204, action="stop")
+    @operation("Kill a sandbox", Access.OWNER, status=204, action="stop", place=Place.HOLDER_IF_ANY)
     async def delete(self, id: str) -> None:
         await self.sandboxes.kill(self.kernel)
         self.reply()
@@ -194,7 +208,7 @@ class Metrics(Control):
 class Health(InSandbox):
     wakes = False
 
-    @operation("Say whether a sandbox is running", Access.KERNEL, status=204)
+    @operation("Say whether a sandbox is running", Access.KERNEL, status=204, place=Place.ANYWHERE)
     async def get(self) -> None:
         self.reply()
 

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import logging
+import math
 import time
 import weakref
 from collections.abc import AsyncIterator
@@ -13,7 +14,7 @@ import msgspec
 
 from warmcell._util import aio
 from warmcell.errors import Conflict, KernelDead, NotFound, Unavailable, WarmcellError
-from warmcell.models import KernelQuery, KernelUpdate, NewFork
+from warmcell.models import MAX_PAGE, KernelModel, KernelQuery, KernelUpdate, NewFork
 from warmcell.server.e2b.access import AccessTokens
 from warmcell.server.e2b.lease import LEASE, Lease, Sandbox, parent_mark
 from warmcell.server.gateway import Gateway
@@ -32,9 +33,10 @@ class Sandboxes:
     """Keeps a gateway's leases. Its methods take a handle that the caller has been found to reach."""
 
     def __init__(self, gateway: Gateway) -> None:
-        self.tokens = AccessTokens(gateway)
+        self.tokens = AccessTokens(gateway, lambda: _all_of(self._service))
         self.followers: collections.Counter[str] = collections.Counter()  # of each command's output
-        self._audit = gateway.audit
+        self._gateway, self._audit = gateway, gateway.audit
+        self._began = time.monotonic()
         self._service = gateway.service_for(Token("", ADMIN, admin=True))
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._checks: set[asyncio.Task[None]] = set()
@@ -45,8 +47,17 @@ class Sandboxes:
         return id in self._timers
 
     async def load(self) -> None:
-        for sandbox in await among(self._service):
-            self._watch(sandbox, at_least=_GRACE)
+        """In a cluster, a sandbox has a timer only on its holder. With none, its row says when it is due."""
+
+        def watch(model: KernelModel) -> None:
+            if sandbox := Sandbox.of(model):
+                self._watch(sandbox, at_least=self._began + _GRACE - time.monotonic())
+
+        if worker := self._gateway.worker:
+            worker.watch(lambda model: one.due if (one := Sandbox.of(model)) else math.inf, watch)
+        else:
+            for sandbox in await _all_of(self._service):
+                watch(sandbox.model)
 
     async def close(self) -> None:
         while self._checks:
@@ -173,12 +184,16 @@ class Sandboxes:
             async with self.lock(id), await self._service.get(id) as kernel:
                 sandbox = await self.look(kernel)
                 lease, owner = sandbox.lease, sandbox.model.warmcell.owner
-                if sandbox.due > time.time():
+                is_due = sandbox.due <= time.time()
+                if not (self._gateway.holds(id) or (is_due and not sandbox.model.warmcell.worker)):
+                    self._forget(id)
+                elif not is_due:
                     if lease.is_paused and sandbox.model.warmcell.state == "running":
                         await kernel.suspend()  # a request from before the pause, or another door, woke it
                     self._watch(sandbox)
                 elif lease.pauses and not lease.is_paused:
-                    await self._pause(kernel, sandbox, keep_memory=lease.keeps_memory)
+                    with await self._gateway.hold(id):
+                        await self._pause(kernel, sandbox, keep_memory=lease.keeps_memory)
                     self._audit.record("suspend", id, owner=owner)
                 else:
                     await self.kill(kernel)
@@ -200,9 +215,19 @@ async def open_sandboxes(gateway: Gateway) -> AsyncIterator[Sandboxes]:
         await sandboxes.close()
 
 
-async def among(service: KernelService) -> list[Sandbox]:
-    """The sandboxes that a caller reaches, oldest first."""
-    return list(filter(None, map(Sandbox.of, await service.kernels(KernelQuery(label=[LEASE])))))
+async def among(service: KernelService, query: KernelQuery) -> AsyncIterator[Sandbox]:
+    """The sandboxes that a caller reaches, read a page of that query at a time."""
+    while True:
+        page = await service.kernels(msgspec.structs.replace(query, label=[LEASE, *query.label]))
+        for sandbox in filter(None, map(Sandbox.of, page)):
+            yield sandbox
+        if len(page) != query.limit:
+            return
+        query = msgspec.structs.replace(query, after=page[-1].cursor)
+
+
+async def _all_of(service: KernelService) -> list[Sandbox]:
+    return [sandbox async for sandbox in among(service, KernelQuery(limit=MAX_PAGE))]
 
 
 def require_running(sandbox: Sandbox) -> Sandbox:

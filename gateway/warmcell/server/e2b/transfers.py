@@ -1,15 +1,19 @@
 """envd's /files: downloads and uploads, also by a signed URL."""
 
+import contextlib
 import posixpath
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 import msgspec
+from tornado.httputil import HTTPServerRequest
 
 from warmcell.errors import InvalidInput, Unauthorized, Unsupported
 from warmcell.server.e2b import paths, uploads
 from warmcell.server.e2b.base import InSandbox
 from warmcell.server.files import FileRoute, path_in_query
+from warmcell.server.gateway import Gateway
 from warmcell.server.operations import Access, operation
 from warmcell.server.streaming import BYTES
 from warmcell.server.tokens import Token
@@ -22,6 +26,22 @@ class Signed(msgspec.Struct):
 
 
 class Files(InSandbox, FileRoute):
+    @classmethod
+    async def kernel_in(
+        cls, request: HTTPServerRequest, names: dict[str, str], gateway: Gateway, **more: Any
+    ) -> str | None:
+        query = {
+            name: values[-1].decode(errors="replace") for name, values in request.query_arguments.items()
+        }
+        if not (signature := query.get("signature")):
+            return await super().kernel_in(request, names, gateway)
+        with contextlib.suppress(ValueError):
+            expires = int(query["signature_expiration"]) if "signature_expiration" in query else None
+            path, user = query.get("path", ""), query.get("username", "")
+            signer = await more["sandboxes"].tokens.signer(signature, path, _use(request), user, expires)
+            return str(signer).partition(".")[0] if signer else None
+        return None
+
     @operation("Read a file", Access.KERNEL, BYTES, action="read file")
     async def get(self) -> None:
         await self.send_file()
@@ -37,10 +57,11 @@ class Files(InSandbox, FileRoute):
         signed = self.query(Signed)
         if not signed.signature:
             return await super().identify()
-        use, expires = "read" if self.request.method == "GET" else "write", signed.signature_expiration
-        caller = await self.sandboxes.tokens.signer(
-            signed.signature, self._path(), use, self.named_user(), expires
+        tokens, expires = self.sandboxes.tokens, signed.signature_expiration
+        signer = await tokens.signer(
+            signed.signature, self._path(), _use(self.request), self.named_user(), expires
         )
+        caller = signer and await tokens.identify(signer)
         if not caller:
             raise Unauthorized("the signature is wrong, or its sandbox has gone")
         if expires is not None and expires < time.time():
@@ -79,3 +100,7 @@ class Files(InSandbox, FileRoute):
 
     def _path(self) -> str:
         return path_in_query(self) if "path" in self.request.query_arguments else ""
+
+
+def _use(request: HTTPServerRequest) -> str:
+    return "read" if request.method == "GET" else "write"

@@ -44,8 +44,8 @@ class HttpService(KernelService):
             found = await client.ask("GET", ("kernels",), list[KernelModel], query=msgspec.to_builtins(query))
         # A gateway of release e38898d gives them all.
         found = [one for one in found if query.matches(one.warmcell.alias, one.warmcell.labels)]
-        later = (one for one in found if one.cursor > (query.after or ""))
-        return sorted(later, key=lambda one: one.cursor)[: query.limit]
+        later = (one for one in found if query.is_on_page(one.cursor))
+        return sorted(later, key=lambda one: one.cursor, reverse=query.newest_first)[: query.limit]
 
     def catalog(self) -> CatalogService:
         return HttpCatalog(self._connect)

@@ -68,7 +68,8 @@ class EmbeddedService(WithSessions):
         found = await super().kernels(query)
         if daemon_protocol.has_kernels(self._settings):
             found += await self._daemon().kernels(query)
-        return sorted(found, key=lambda model: model.cursor)[: query.limit if query else None]
+        query = query or KernelQuery()
+        return sorted(found, key=lambda model: model.cursor, reverse=query.newest_first)[: query.limit]
 
     async def update(self, id: str, changes: KernelUpdate) -> None:
         if changes.alias:

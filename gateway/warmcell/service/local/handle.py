@@ -64,7 +64,7 @@ class LocalHandle(KernelHandle):
 
     async def fork(self, options: models.NewFork) -> KernelHandle:
         host, parent = self._service.find(self.id)
-        return LocalHandle(self._service, (await host.fork(parent, options)).record.id, is_new=True)
+        return type(self)(self._service, (await host.fork(parent, options)).record.id, is_new=True)
 
     async def remove(self) -> None:
         await self._service.remove(self.id)

@@ -2,6 +2,7 @@
 
 import abc
 import heapq
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -9,8 +10,7 @@ from warmcell.errors import NotFound
 from warmcell.manager import view
 from warmcell.manager.host import HostKernels
 from warmcell.manager.managed import ManagedKernel
-from warmcell.models import KernelModel, KernelQuery, KernelUpdate, cursor
-from warmcell.protocol.message import timestamp
+from warmcell.models import KernelModel, KernelQuery, KernelUpdate
 from warmcell.service.base import KernelService
 
 
@@ -23,6 +23,10 @@ class Scope(NamedTuple):
 
     def reaches(self, owner: str, kernel_id: str) -> bool:
         return self.kernel == kernel_id if self.kernel else self.is_admin or self.owner == owner
+
+
+def no_such_kernel(id: str) -> NotFound:
+    return NotFound(f"there is no kernel {id[:100]!r}; it may have been stopped, or have expired")
 
 
 class ScopedService(KernelService):
@@ -38,29 +42,32 @@ class ScopedService(KernelService):
 
     async def kernels(self, query: KernelQuery | None = None) -> list[KernelModel]:
         query = query or KernelQuery()
-        matching = {
-            cursor(timestamp(managed.record.created), managed.record.id): managed
-            for managed in self.reachable()
+        found = (
+            managed
+            for managed in self.reachable(query)
             if query.matches(managed.record.alias, managed.record.labels)
-        }
-        later = (place for place in matching if place > (query.after or ""))
-        return [
-            view.kernel_model(matching[place])
-            for place in heapq.nsmallest(query.limit or len(matching), later)
-        ]
+        )
+        return list(map(view.kernel_model, itertools.islice(found, query.limit)))
 
     def find(self, id: str) -> tuple[HostKernels, ManagedKernel]:
         for host in self.hosts():
             managed = host.kernels.get(id)
             if managed and self.scope.reaches(managed.record.owner, id):
                 return host, managed
-        raise NotFound(f"there is no kernel {id[:100]!r}; it may have been stopped, or have expired")
+        raise no_such_kernel(id)
 
-    def reachable(self) -> Iterator[ManagedKernel]:
-        for host in self.hosts():
-            for id, managed in host.kernels.items():
-                if self.scope.reaches(managed.record.owner, id):
-                    yield managed
+    def reachable(self, query: KernelQuery | None = None) -> Iterator[ManagedKernel]:
+        """In the query's order, and from its cursor on."""
+        query = query or KernelQuery()
+        if id := self.scope.kernel:
+            found = (host.kernels[id] for host in self.hosts() if id in host.kernels)
+            return (managed for managed in found if query.is_on_page(managed.cursor))
+        owner = None if self.scope.is_admin else self.scope.owner
+        each = (
+            host.kernels.by_age(owner, query.after or None, newest_first=query.newest_first)
+            for host in self.hosts()
+        )
+        return heapq.merge(*each, key=lambda managed: managed.cursor, reverse=query.newest_first)
 
     async def update(self, id: str, changes: KernelUpdate) -> None:
         host, managed = self.find(id)

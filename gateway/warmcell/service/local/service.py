@@ -28,11 +28,14 @@ class LocalService(WithSessions):
     async def create(self, wanted: NewKernel) -> KernelHandle:
         image = images.for_kernelspec(self._settings, wanted.name)
         managed, is_new = await self._host.find_or_create(self.scope.owner, image, wanted, self._settings)
-        return LocalHandle(self, managed.record.id, is_new=is_new)
+        return self.handle(managed.record.id, is_new=is_new)
 
     def catalog(self) -> CatalogService:
         return LocalCatalog(self._host.data, self.scope.owner, self._settings, is_admin=self.scope.is_admin)
 
     async def get(self, id: str) -> KernelHandle:
         self.find(id)
-        return LocalHandle(self, id)
+        return self.handle(id)
+
+    def handle(self, id: str, *, is_new: bool = False) -> KernelHandle:
+        return LocalHandle(self, id, is_new=is_new)

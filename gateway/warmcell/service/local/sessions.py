@@ -9,7 +9,7 @@ from warmcell.bundle.records import Session
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
 from warmcell.manager import view
 from warmcell.manager.managed import ManagedKernel
-from warmcell.models import KernelChoice, NewKernel, SessionFields, SessionModel
+from warmcell.models import KernelChoice, KernelModel, NewKernel, SessionFields, SessionModel
 from warmcell.service.local.scope import ScopedService
 
 MAX_SESSIONS = 64  # for one kernel
@@ -25,18 +25,16 @@ class WithSessions(ScopedService):
         return _model(*self._session(id))
 
     async def open_session(self, fields: SessionFields) -> SessionModel:
-        if fields.path is None:
-            raise InvalidInput("a session needs a `path`")
-        key = self.scope.owner, fields.path
+        wanted = new(self.scope.owner, fields)
+        key = wanted.owner, wanted.path
         async with _opening.setdefault(key, asyncio.Lock()):  # a path may be asked for twice at once
             for managed, session in self._visible():
                 if (session.owner, session.path) == key:
                     return _model(managed, session)
             managed = await self._kernel_for(fields.kernel or KernelChoice())
-            session = Session(str(uuid.uuid4()), *key, fields.name or "", fields.type or "notebook")
-            managed.record.sessions.append(session)
+            managed.record.sessions.append(wanted)
             await managed.save()
-        return _model(managed, session)
+        return _model(managed, wanted)
 
     async def update_session(self, id: str, fields: SessionFields) -> SessionModel:
         managed, session = self._session(id)
@@ -44,9 +42,7 @@ class WithSessions(ScopedService):
             previous, managed = managed, await self._kernel_for(fields.kernel)
             managed.record.sessions.append(session)
             await self._detach(previous, session)
-        for field in ("path", "name", "type"):
-            if getattr(fields, field) is not None:
-                setattr(session, field, getattr(fields, field))
+        amend(session, fields)
         await managed.save()
         return _model(managed, session)
 
@@ -63,12 +59,11 @@ class WithSessions(ScopedService):
         for managed, session in self._visible():
             if session.id == id:
                 return managed, session
-        raise NotFound(f"there is no session {id[:100]!r}; GET /api/sessions lists them")
+        raise no_such_session(id)
 
     async def _kernel_for(self, choice: KernelChoice) -> ManagedKernel:
         _, managed = self.find(choice.id or (await self.create(NewKernel(name=choice.name))).id)
-        if len(managed.record.sessions) >= MAX_SESSIONS:
-            raise LimitExceeded(f"a kernel may have {MAX_SESSIONS} sessions; delete one first", "sessions")
+        require_room(len(managed.record.sessions))
         return managed
 
     async def _detach(self, managed: ManagedKernel, session: Session) -> None:
@@ -76,11 +71,35 @@ class WithSessions(ScopedService):
             managed.record.sessions.remove(session)
         if managed.record.sessions:
             await managed.save()
-        elif managed in self.reachable():
+        elif self.scope.reaches(managed.record.owner, managed.record.id):
             await self.remove(managed.record.id)
 
 
-def _model(managed: ManagedKernel, session: Session) -> SessionModel:
+def new(owner: str, fields: SessionFields) -> Session:
+    if fields.path is None:
+        raise InvalidInput("a session needs a `path`")
+    return Session(str(uuid.uuid4()), owner, fields.path, fields.name or "", fields.type or "notebook")
+
+
+def amend(session: Session, fields: SessionFields) -> None:
+    for field in ("path", "name", "type"):
+        if getattr(fields, field) is not None:
+            setattr(session, field, getattr(fields, field))
+
+
+def require_room(sessions: int) -> None:
+    if sessions >= MAX_SESSIONS:
+        raise LimitExceeded(f"a kernel may have {MAX_SESSIONS} sessions; delete one first", "sessions")
+
+
+def no_such_session(id: str) -> NotFound:
+    return NotFound(f"there is no session {id[:100]!r}; GET /api/sessions lists them")
+
+
+def model(session: Session, kernel: KernelModel) -> SessionModel:
     notebook = {"path": session.path, "name": session.name} if session.type == "notebook" else None
-    kernel = view.kernel_model(managed)
     return SessionModel(session.id, session.path, session.name, session.type, kernel, notebook)
+
+
+def _model(managed: ManagedKernel, session: Session) -> SessionModel:
+    return model(session, view.kernel_model(managed))
