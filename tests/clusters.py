@@ -3,6 +3,7 @@
 As a script it starts the two servers in a folder, prints where they are, and stops them when its input ends.
 """
 
+import ast
 import contextlib
 import json
 import os
@@ -17,6 +18,7 @@ import httpx
 import obstore
 import psycopg
 from obstore.store import S3Store
+from websockets.exceptions import ConnectionClosed
 
 import fake
 from gateways import Gateway, Server
@@ -24,6 +26,8 @@ from helpers import DEADLINE, WARMCELL, wait_for
 from listeners import free_port, postgresql
 
 BUCKET, KEY_ID, SECRET_KEY = "warmcell", "tests", "not-a-secret"
+COUNT = "n = 0\nwhile 'stop' not in files:\n    pass\n    n += 1\n    print(n)"  # for the fake backend
+QUICK = {"cluster.held:LINGER": 0.2, "cluster.router:MEMORY": 0.1, "cluster.host:TICK": 0.05}
 
 
 @contextlib.contextmanager
@@ -130,7 +134,9 @@ class Cable:
 class Worker(Gateway):
     """It has cables of its own, to the `database` and to the `store`."""
 
-    def __init__(self, cluster, folder, *flags, constants=None, home=None, real=False, key=None):
+    _is_draining = False
+
+    def __init__(self, cluster, folder, *flags, constants=None, home=None, real=False, key=None, **options):
         folder.mkdir(exist_ok=True)
         self.folder, self.cluster, port = folder, cluster, free_port()
         self.database, self.store = self._cables = [Cable(target) for target in cluster.ports]
@@ -139,14 +145,20 @@ class Worker(Gateway):
         changes = [f"{name}={value}" for name, value in (constants or {}).items()]
         flags = f"--port={port}", f"--advertise-url=http://127.0.0.1:{port}", *flags
         program = WARMCELL if real else [*fake.WARMCELL, *changes]
-        super().__init__(folder, *flags, program=program, launch={"env": env})
+        super().__init__(folder, *flags, program=program, launch={"env": env}, **options)
         self.id = (self.state_dir / "worker/worker-id").read_text()
+
+    def begin_drain(self):
+        self._is_draining = True
+        self.process.terminate()
 
     def stop(self):
         """Idempotent."""
         if self._cables:
             for cable in self._cables:
                 cable.mend()
+            if self._is_draining:  # a second signal might come after its handlers have gone
+                self.process.wait(DEADLINE)
             self.__exit__()
             for cable in self._cables:
                 cable.close()
@@ -186,8 +198,9 @@ class Cluster:
                     lambda worker=worker: print(worker.folder.name, worker.log.read_text()[-6000:])
                 )
 
-    def start(self, *flags, folder=None, **options):
+    def start(self, *flags, folder=None, constants=None, **options):
         """It returns once those that are running know of it."""
+        options["constants"] = QUICK | (constants or {})
         worker = Worker(self, folder or self.folder / f"worker-{len(self.workers)}", *flags, **options)
         for other in self.workers:
             if other.process.poll() is None:
@@ -259,6 +272,34 @@ def balancer(folder, workers):
             yield front
         finally:
             nginx.terminate()
+
+
+def value(server, kernel, code):
+    """The value of a cell's last line, once a worker will run it."""
+
+    def answer():
+        found = server.http.post(f"{kernel}/execute", json={"code": code})
+        return None if found.status_code == 503 else found.json()
+
+    execution = wait_for(answer)
+    assert execution.get("status") == "ok", execution
+    return execution["text"] and ast.literal_eval(execution["text"])
+
+
+def details(server, kernel):
+    return server.http.get(kernel).raise_for_status().json()["warmcell"]
+
+
+def whole_cell(channels, request):
+    """What it prints from here on, until it ends or the connection does; and whether it has ended."""
+    printed = ""
+    with contextlib.suppress(ConnectionClosed):
+        while (message := channels.receive())["content"].get("execution_state") != "idle" or (
+            message["parent_header"].get("msg_id") != request
+        ):
+            printed += message["content"].get("text", "")
+        return printed, True
+    return printed, False
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ class Server:
 class Gateway(Server):
     """Another on the same `folder` finds this one's kernels."""
 
-    def __init__(self, folder, *flags, program=WARMCELL, launch=None, **options):
+    def __init__(self, folder, *flags, program=WARMCELL, launch=None, token=None, **options):
+        flags += ("--token", token) if token else ()
         self.log, self.state_dir = folder / "gateway.log", folder / "state"
         with self.log.open("w") as log:
             command = [*program, "serve", "--port", "0", "--state-dir", self.state_dir, *flags]
@@ -73,10 +74,9 @@ class Gateway(Server):
                 list(map(str, command)), stdout=subprocess.PIPE, stderr=log, text=True, **(launch or {})
             )
         banner = self.process.stdout.readline() + self.process.stdout.readline()
-        assert "token" in banner, self.log.read_text()
-        super().__init__(
-            re.search(r"https?://\S+", banner)[0], re.search(r"token: (\S+)", banner)[1], **options
-        )
+        assert "serving" in banner, self.log.read_text()
+        token = token or re.search(r"token: (\S+)", banner)[1]
+        super().__init__(re.search(r"https?://\S+", banner)[0], token, **options)
         self.exit_code = 0  # that it is expected to end with
 
     def __enter__(self):

@@ -81,7 +81,7 @@ class Web(_Listener):
         self.host = f"localhost:{self.port}"
         self.url = f"{'https' if folder else 'http'}://{self.host}"
         if folder:
-            self.ca = _certificate(folder / "server.pem")
+            self.ca = self_signed(folder / "server.pem")
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(folder / "server.pem")
             self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
@@ -117,7 +117,7 @@ class _Page(http.server.BaseHTTPRequestHandler):
         pass
 
 
-def _certificate(path):
+def self_signed(path):
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name, day = x509.Name.from_rfc4514_string("CN=localhost"), datetime.timedelta(1)
     unsigned = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).add_extension(

@@ -7,8 +7,6 @@ import pytest
 
 import clusters
 
-QUICK = {"cluster.held:LINGER": 0.2, "cluster.router:MEMORY": 0.1, "cluster.host:TICK": 0.05}
-
 
 @pytest.fixture(scope="session")
 def ports(tmp_path_factory):
@@ -20,11 +18,3 @@ def ports(tmp_path_factory):
 def cluster(ports, tmp_path):
     with clusters.Cluster(tmp_path, ports) as made:
         yield made
-
-
-@pytest.fixture
-def start(cluster):
-    """Starts a worker that gives its kernels up promptly."""
-    return lambda *flags, constants=None, **options: cluster.start(
-        *flags, constants=QUICK | (constants or {}), **options
-    )

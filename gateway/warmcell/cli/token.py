@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from warmcell._util import scratch
 from warmcell.cli import cluster
 from warmcell.cli.common import json_flag, print_json, print_table, setting_flags, settings_from
 from warmcell.protocol.message import timestamp
@@ -70,6 +69,7 @@ def revoke(id: str, **flags: object) -> None:
 
 @contextlib.contextmanager
 def _tokens(flags: dict[str, object], action: str = "", **about: object) -> Iterator["Tokens"]:
+    from warmcell._util import scratch
     from warmcell.server.audit_log import Audit
     from warmcell.server.tokens import Tokens
 

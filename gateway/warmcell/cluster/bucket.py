@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 import obstore
-from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
+from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from warmcell.errors import IntegrityError, Unavailable
@@ -56,7 +56,6 @@ class Bucket:
         except (BaseError, FileNotFoundError) as error:
             if needed and isinstance(error, FileNotFoundError):
                 raise IntegrityError(f"{self._url}/{needed} is missing; put it back from a backup") from None
-            is_denied = isinstance(error, PermissionDeniedError | UnauthenticatedError)
-            fix = "check the AWS_* variables" if is_denied else "try again, or check `store_url`"
+            fix = "try again, or check `store_url` and the AWS_* variables"
             cause = str(error).partition("\n")[0][:400]
             raise Unavailable(f"cannot use {self._url} ({cause}); {fix}", "store") from None

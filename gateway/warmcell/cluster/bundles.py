@@ -1,6 +1,6 @@
 """A kernel's bundle, to the bucket and back. Its record goes in its row instead. The methods here block."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from warmcell.bundle import layout, unread
@@ -46,12 +46,14 @@ class Bundles:
         if not (lasting or passing) and kept == set(earlier.nodes):
             return earlier
         packer = Packer(self._cluster.bucket, key, earlier, kept)
-        for paths in filter(None, [lasting, passing]) if lasting or passing else [{}]:
+        for paths in [some for some in (lasting, passing) if some] or [{}]:
             packer.add(batch := batches.begin(self._cluster.database, user_of(record.id)), paths)
         return packer.finish(batch)
 
-    def push_needs(self, record: Record, folder: Path) -> None:
+    def push_needs(self, record: Record, folder: Path, more_bases: Iterable[str]) -> None:
         """Upload those of `needs_of` that the cluster lacks."""
+        for id in more_bases:
+            self._bases.push(id, folder, record.owner)
         for snapshot, holder in _snapshots(record, folder):
             if snapshot.base:
                 self._bases.push(snapshot.base.id, _source_of(snapshot, holder), record.owner)
@@ -61,8 +63,9 @@ class Bundles:
 
     def download(self, record: Record, key: DataKey, listing: Listing, folder: Path) -> None:
         """Fill an empty folder, but for its manifest. A snapshot that has been spent is left behind."""
-        spent = () if record.snapshot else (b"snapshot-", SECOND_DISK.encode(), unread.NAME.encode())
-        nodes = {name: node for name, node in listing.nodes.items() if not name.startswith(spent)}
+        spent = [] if record.snapshot else [b"snapshot-", SECOND_DISK.encode()]
+        spent += [] if record.asleep_since else [unread.NAME.encode()]
+        nodes = {name: node for name, node in listing.nodes.items() if not name.startswith(tuple(spent))}
         packs.unpack(self._cluster.bucket, key, nodes, folder)
         for snapshot, holder in _snapshots(record, folder):
             if snapshot.base:
@@ -76,13 +79,14 @@ def user_of(kernel_id: str) -> str:
     return f"kernels/{kernel_id}"
 
 
-def needs_of(record: Record) -> frozenset[str]:
+def needs_of(record: Record, more_bases: Iterable[str] = ()) -> frozenset[str]:
     """The ids of the trees that a kernel needs."""
     snapshots = [snapshot for snapshot, _ in _snapshots(record, Path())]
     return frozenset(
         [
             *(f"templates/{id}" for id in (record.template, *(one.template for one in snapshots))),
             *(f"bases/{one.base.id}" for one in snapshots if one.base),
+            *(f"bases/{id}" for id in more_bases),
             *(f"catalog/{id}" for id in record.datasets.values()),
         ]
     )

@@ -4,20 +4,21 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import shutil
 import time
 from pathlib import Path
 from typing import Any
 
-from warmcell._util import scratch
+from warmcell._util import aio, scratch
 from warmcell._util.units import MIB
 from warmcell.bundle.layout import SnapshotInfo, Stamp
 from warmcell.cluster import keyring, placements
 from warmcell.cluster.lease import Lease
 from warmcell.cluster.placements import Claim
 from warmcell.cluster.postgres import ask
-from warmcell.cluster.publisher import Copy, Publisher, Shared
+from warmcell.cluster.publisher import Copy, Publisher, Shared, Unconfirmed
 from warmcell.cluster.quotas import Quotas
-from warmcell.errors import Unavailable, WarmcellError
+from warmcell.errors import Unavailable, WarmcellError, on_host
 from warmcell.kernel import backup
 from warmcell.kernel.lifecycle import State
 from warmcell.manager.admission import Reservation, check_counts
@@ -28,6 +29,7 @@ from warmcell.storage.schema import Run
 
 LINGER = 2.0  # seconds that a sleeping kernel is held after its last request
 USAGE_INTERVAL = 30.0  # seconds. If only its usage has changed, a row is written this often
+BACKUP_RETRY = 30.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +39,7 @@ class Holder:
     settings: Settings
     lease: Lease
     shared: Shared
-    copying: asyncio.Semaphore = dataclasses.field(
-        default_factory=lambda: asyncio.Semaphore(2)
-    )  # copies of disks
+    copying: asyncio.Semaphore  # for a copy of a disk, which takes room until it has been uploaded
 
 
 class HeldKernel(ManagedKernel):
@@ -50,7 +50,7 @@ class HeldKernel(ManagedKernel):
         self.publisher = Publisher(self, holder.shared)
         self.requests = 0  # that are under way
         self._holder = holder
-        self._used_at = self._shown_at = self._copied_at = time.monotonic()
+        self._used_at = self._shown_at = self._backup_at = time.monotonic()
         self._shown: object = None  # how it looked when its row was last refreshed
         self._stamp: Stamp | None = None  # of the disks that were last copied
         self._is_leaving = False
@@ -85,22 +85,25 @@ class HeldKernel(ManagedKernel):
             self._shown, self._shown_at = looks, time.monotonic()
 
     async def back_up_if_due(self) -> None:
-        is_due = time.monotonic() - self._copied_at > self._holder.settings.upload_interval
-        if is_due and self.kernel.state is State.RUNNING:
-            async with self._holder.copying:
-                await self._back_up()
+        if time.monotonic() > self._backup_at and self.kernel.state is State.RUNNING:
+            self._backup_at = time.monotonic() + min(self._holder.settings.upload_interval, BACKUP_RETRY)
+            await self._back_up()
 
     async def release(self) -> str | None:
         """To this worker's disk alone, since it must work with no database and no bucket."""
         was_interrupted, self._is_leaving = self.record.interrupted, True
         loss = await super().release()
+        self.dismiss()  # even if it could not be suspended, its disk is now at rest
         self.record.interrupted |= was_interrupted
         return loss
 
     # As the kernel's Supervisor
 
-    async def admit(self) -> None:
+    def require_authority(self) -> None:
         self._holder.lease.require()
+
+    async def admit(self) -> None:
+        self.require_authority()
         await super().admit()
         wanted, before = Reservation.of_vm(self.record.owner, self.kernel.template), self.publisher.vm
         if not wanted.owner or wanted == before:  # a spare, or a restart
@@ -111,7 +114,7 @@ class HeldKernel(ManagedKernel):
             if not before:
                 self.dismiss()
             raise
-        self._copied_at = time.monotonic()
+        self._backup_at = time.monotonic() + self._holder.settings.upload_interval
 
     def dismiss(self) -> None:
         self.publisher.vm = self._shown = self._stamp = None
@@ -146,12 +149,14 @@ class HeldKernel(ManagedKernel):
     async def _write(self, *, with_files: bool) -> None:
         await super()._write(with_files=with_files)
         self.publisher.is_listed = True
-        if self._is_leaving and with_files:
-            return
-        if with_files and not self.record.asleep_since:  # it is new, and began with files
-            await self._back_up()
-        else:
+        if not with_files:
             await self.publish()
+        elif not self.record.asleep_since:  # it is new, and began with files
+            await self._back_up()
+        elif not self._is_leaving:
+            # If the row may say that it sleeps, then it must. `refresh` tries again.
+            with contextlib.suppress(Unconfirmed):
+                await self.publish()
 
     async def _reserve(self, vm: Reservation) -> None:
         """Take room in its owner's quota. With that, its row says that the stored snapshot is spent."""
@@ -175,11 +180,17 @@ class HeldKernel(ManagedKernel):
             raise
 
     async def _back_up(self) -> None:
-        with scratch.folder(self._holder.settings.home) as folder:
-            began, began_at = time.time(), time.monotonic()
-            if stamp := await backup.copy_disk(self.kernel, folder, unless=self._stamp):
-                await self.publish(copy=Copy(None if stamp == self._stamp else folder, began))
-                self._stamp, self._copied_at = stamp, began_at
+        began, next_at = time.time(), time.monotonic() + self._holder.settings.upload_interval
+        await backup.flush(self.kernel)  # before its turn, since a guest may be as slow as it likes
+        async with self._holder.copying:
+            with on_host("copy the kernel's files"):
+                folder = scratch.new_folder(self._holder.settings.home)
+            try:
+                if stamp := await backup.copy_disk(self.kernel, folder, unless=self._stamp):
+                    await self.publish(copy=Copy(None if stamp == self._stamp else folder, began))
+                    self._stamp, self._backup_at = stamp, next_at
+            finally:
+                await aio.in_thread(shutil.rmtree, folder, True)
 
     def _looks(self) -> object:
         kernel = self.kernel

@@ -13,7 +13,7 @@ from warmcell._util import aio
 from warmcell.bundle.keys import DataKey
 from warmcell.bundle.records import Record
 from warmcell.catalog.catalog import Catalog
-from warmcell.cluster import keyring
+from warmcell.cluster import keyring, threads
 from warmcell.cluster.bases import Bases
 from warmcell.cluster.bundles import Bundles, needs_of
 from warmcell.cluster.catalog import ClusterCatalog
@@ -39,6 +39,7 @@ from warmcell.settings import Settings
 log = logging.getLogger(__name__)
 
 TICK = 0.5  # seconds between looks at each kernel that is held
+COPIES_AT_ONCE = 2
 
 
 class ClusterHost(DurableHost):
@@ -54,7 +55,9 @@ class ClusterHost(DurableHost):
         self.shared = Shared(self.placements, Bundles(cluster, self.bases, settings.home), lambda _: math.inf)
         self.on_arrival: Callable[[KernelModel], None] = lambda _: None
         self.is_draining = False
-        self._kernel_class = functools.partial(HeldKernel, Holder(settings, lease, self.shared))
+        self._kernel_class = functools.partial(
+            HeldKernel, Holder(settings, lease, self.shared, asyncio.Semaphore(COPIES_AT_ONCE))
+        )
         self._moves: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._made: weakref.WeakValueDictionary[str, ManagedKernel] = weakref.WeakValueDictionary()
         self._chores: dict[str, list[asyncio.Task[None]]] = {}
@@ -85,11 +88,11 @@ class ClusterHost(DurableHost):
                 await self._take(id)
         return managed
 
-    async def give_up(self, managed: HeldKernel) -> None:
+    async def give_up(self, managed: HeldKernel, *, if_unwanted: bool = False) -> None:
         """Suspend a kernel and hand it over. What an outage keeps on this disk is found by `reclaim`."""
         id = managed.record.id
         async with self._moving(id):
-            if not self.kernels.discard(managed):
+            if (if_unwanted and not managed.can_leave) or not self.kernels.discard(managed):
                 return
             self._stop_chores(id)
             async with self.suspending:
@@ -107,8 +110,13 @@ class ClusterHost(DurableHost):
     async def reclaim(self) -> None:
         """Take up what a crash or an outage has left here, or in this worker's name."""
         self.lease.require()
-        in_our_name = await ask(self.placements.select, "holder = ?", self.lease.id)
-        ids = {row.kernel for row in in_our_name} | await aio.in_thread(self._store.not_uploaded)
+        held = self.held
+        in_our_name = {row.kernel for row in await ask(self.placements.select, "holder = ?", self.lease.id)}
+        for managed in held:  # a delete may have landed without our hearing so
+            id = managed.record.id
+            if id not in in_our_name and not await ask(self.placements.get, id) and self.get(id) is managed:
+                await self.remove(managed)
+        ids = in_our_name | await aio.in_thread(self._store.not_uploaded)
         left = [id for id in ids if not (self._is_live(id) or id in self._moves)]
         await asyncio.gather(*(self._logging(self._reclaim(id), "take back", id) for id in left))
 
@@ -119,7 +127,7 @@ class ClusterHost(DurableHost):
                 if self._store.is_uploaded(id):
                     await aio.in_thread(self._store.discard, id)
         await aio.in_thread(self.data.catalog.sweep)
-        await aio.in_thread(self.bases.sweep)
+        await threads.fetch(self.bases.sweep)  # it may have to wait for a download
 
     async def remove(self, managed: ManagedKernel) -> None:
         async def step() -> None:
@@ -136,7 +144,7 @@ class ClusterHost(DurableHost):
         """Without fetching it."""
         async with self._moving(row.kernel):
             if not await ask(self.placements.delete, row.kernel, None, row.epoch):
-                raise moving() if await ask(self.placements.get, row.kernel) else no_such_kernel(row.kernel)
+                raise moving()
             await aio.in_thread(self._store.discard, row.kernel)
 
     async def _take(self, id: str) -> None:
@@ -148,7 +156,7 @@ class ClusterHost(DurableHost):
             raise moving()
         key = keyring.unwrap(self.settings.home, row.data_key)
         with on_host("fetch the kernel"):
-            record = await aio.in_thread(self._fetch, row, stored, key)
+            record = await threads.fetch(self._fetch, row, stored, key)
             record.key = keyring.wrapped(row.data_key)
             managed = cast(HeldKernel, await self._open(record))
             # Only now, so that a worker which cannot fetch it does not outdate the copy of one that has it.
@@ -221,7 +229,8 @@ class ClusterHost(DurableHost):
 
         async def tend() -> None:
             if held.can_leave:
-                await asyncio.shield(aio.spawn(self.give_up_all([held]), logged=False))
+                leaving = self._logging(self.give_up(held, if_unwanted=True), "hand over", id)
+                await asyncio.shield(aio.spawn(leaving))  # it cancels this chore
             else:
                 await held.refresh()
 

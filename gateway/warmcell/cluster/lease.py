@@ -12,6 +12,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -39,7 +40,8 @@ class Lease:
         self.id = id
         self.workers: dict[str, WorkerModel] = {}  # those with a lease, as of the last renewal
         self.changes = aio.Notifier()
-        self._database = Postgres(url, connections=1)  # so that no other work can hold a renewal up
+        # Its own, so that no other work can hold a renewal up.
+        self._database, self._thread = Postgres(url, connections=1), ThreadPoolExecutor(1, "lease")
         self._boot = boot
         self._period = period
         self._interval = min(period / 10, _LONGEST_INTERVAL)
@@ -61,8 +63,7 @@ class Lease:
     async def take(self) -> None:
         """Begin a lease, or go on with the one that this state folder had."""
         asked_at = _now()
-        if not await ask(
-            self._database.run,
+        if not await self._run(
             f"""INSERT INTO workers VALUES (?, ?, {NOW} + ?, ?) ON CONFLICT (id) DO UPDATE
             SET boot = excluded.boot, expires = excluded.expires, model = excluded.model
             WHERE workers.boot = excluded.boot OR workers.expires < {NOW} RETURNING 1""",
@@ -77,8 +78,7 @@ class Lease:
     async def renew(self) -> None:
         """This also tells the others how this worker stands, and learns how they do."""
         asked_at = _now()
-        rows = await ask(
-            self._database.run,
+        rows = await self._run(
             f"""WITH renewed AS (
                 UPDATE workers SET expires = {NOW} + ?, model = ? WHERE id = ? AND boot = ? RETURNING id
             ) SELECT model, id IN (TABLE renewed), expires < {NOW} FROM workers""",
@@ -95,7 +95,7 @@ class Lease:
         self.changes.notify()
         # After an outage all leases have lapsed. Their workers have the newest copies, so they get time.
         if len(self.workers) < len(rows) and self.is_held and asked_at - self._steady_since > self._period:
-            await ask(self._database.run, f"DELETE FROM workers WHERE expires < {NOW}")
+            await self._run(f"DELETE FROM workers WHERE expires < {NOW}")
 
     async def lost(self) -> None:
         while self.is_held:
@@ -117,7 +117,7 @@ class Lease:
     async def give_up(self) -> None:
         """No kernel of this worker's may be running."""
         self.stop_renewing()
-        await ask(self._database.run, "DELETE FROM workers WHERE id = ? AND boot = ?", self.id, self._boot)
+        await self._run("DELETE FROM workers WHERE id = ? AND boot = ?", self.id, self._boot)
 
     def stop_renewing(self) -> None:
         if self._renewer:
@@ -141,6 +141,9 @@ class Lease:
             self._steady_since = _now()
         self._renewed_at = max(self._renewed_at, asked_at)
         scratch.kill_groups_at(self._renewed_at + _KILLED_AT * self._period)
+
+    async def _run(self, statement: str, *values: object) -> list[Any]:
+        return await ask(self._database.run, statement, *values, on=self._thread)
 
     def _model(self) -> str:
         return msgspec.json.encode(self.describe()).decode()

@@ -12,6 +12,8 @@ import collections
 import contextlib
 import functools
 import hmac
+import logging
+import math
 import secrets
 import ssl
 import time
@@ -28,6 +30,8 @@ from warmcell.protocol.workers import WorkerModel
 from warmcell.settings import Settings
 from warmcell.storage import hostkey
 
+log = logging.getLogger(__name__)
+
 HEADER = "Warmcell-Hop"
 GREETING, EVICT = "/.warmcell/greeting", "/.warmcell/evict/"
 CONNECT_TIMEOUT = 3.0
@@ -35,6 +39,7 @@ CONNECT_TIMEOUT = 3.0
 _MAX_HEAD = 128 * 1024
 _MAX_IDLE, _MAX_IDLE_TIME = 32, 30.0  # connections to one worker, and seconds
 _EVICTION_TIMEOUT = 30.0
+_SUSPICION = 10.0  # seconds
 
 
 class Connection:
@@ -64,7 +69,8 @@ class Peers:
         self._keys = hostkey.derive_all(settings.home, b"hop 1")
         self._certificate = settings.tls_cert
         self._idle: dict[str, list[Connection]] = collections.defaultdict(list)
-        self._open: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._failed_at: dict[str, float] = {}
+        self._open: weakref.WeakKeyDictionary[IOStream, str] = weakref.WeakKeyDictionary()  # and to whom
         self._passwords: weakref.WeakKeyDictionary[object, list[str]] = weakref.WeakKeyDictionary()
 
     # As the one who asks
@@ -79,9 +85,13 @@ class Peers:
                 return await self._dial(worker)
         except OSError as error:
             cause = getattr(error, "real_error", None) or str(error) or "it is silent"
-            raise Unavailable(
-                f"worker {worker.id} at {worker.url} is out of reach ({cause}); try again", "worker"
-            ) from None
+            self._failed_at[worker.id] = time.monotonic()
+            log.warning("worker %s at %s is out of reach: %s", worker.id, worker.url, cause)
+            raise Unavailable(f"worker {worker.id} is out of reach; try again", "worker") from None
+
+    def seems_lost(self, worker: str) -> bool:
+        """Whether a connection to it has failed lately, though its lease may not be over yet."""
+        return time.monotonic() - self._failed_at.get(worker, -math.inf) < _SUSPICION
 
     def keep(self, connection: Connection) -> None:
         """For the next request. Its last one must be over, both ways."""
@@ -109,9 +119,10 @@ class Peers:
                 idle.pop(0).stream.close()
             if not idle:
                 del self._idle[worker]
-        for connection in list(self._open):
-            if connection.worker not in live:
-                connection.stream.close()
+        self._failed_at = {worker: at for worker, at in self._failed_at.items() if worker in live}
+        for stream, worker in list(self._open.items()):
+            if worker not in live:
+                stream.close()
 
     # As the one who answers
 
@@ -152,7 +163,7 @@ class Peers:
             if not connection.password:
                 raise ConnectionRefusedError("what answers there is not that worker, or has another host key")
             unless_greeted.pop_all()
-        self._open.add(connection)
+        self._open[stream] = worker.id
         return connection
 
     @functools.cached_property

@@ -185,7 +185,7 @@ class Placements:
             ) from None
 
     def delete(self, id: str, holder: str | None, epoch: int) -> bool:
-        """Say whether it was still as the caller had seen it."""
+        """Delete it if it is as the caller has seen it, and say whether it is now gone."""
         with self._database.transaction() as run:
             for (owner,) in run(
                 """DELETE FROM placements WHERE kernel = ? AND holder IS NOT DISTINCT FROM ? AND epoch = ?
@@ -196,8 +196,7 @@ class Placements:
                 trees.set_needs(run, user_of(id), ())
                 batches.keep(run, user_of(id), Listing())
                 count(run, owner, -1)
-                return True
-        return False
+            return not run("SELECT 1 FROM placements WHERE kernel = ?", id)
 
     def take_due(self, retry: float, most: int) -> list[Row]:
         """Kernels that nobody holds, and that need a look. Others leave them to us for `retry` seconds."""

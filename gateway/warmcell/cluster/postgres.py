@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 import psycopg
 from psycopg import conninfo
-from psycopg_pool import ConnectionPool
+from psycopg_pool import ConnectionPool, PoolTimeout
 
+from warmcell._util import aio
+from warmcell.cluster import threads
 from warmcell.errors import Conflict, HostError, InvalidInput, Unavailable
 from warmcell.storage import schema
 from warmcell.storage.database import Sql
@@ -21,7 +24,9 @@ NOW = "date_part('epoch', clock_timestamp())"  # the one clock that all workers 
 TIMEOUT = 5  # seconds, for a connection
 STATEMENT_TIMEOUT = 10
 
-_POLL_INTERVAL = 0.5
+_POLL_INTERVAL, _SILENCE = 0.5, 120
+
+log = logging.getLogger(__name__)
 
 logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # its callers say what an outage has stopped
 
@@ -65,17 +70,30 @@ class Postgres(Sql):
         with self._translating(), self._pool.connection() as connection, connection.transaction():
             yield _runner(connection)
 
+    async def ask(self, question: Callable[..., T], *arguments: object) -> T:
+        return await ask(question, *arguments)
+
     @contextlib.asynccontextmanager
     async def turn(self, name: str, on_wait: Callable[[], None]) -> AsyncIterator[None]:
-        """A lock for long work, which goes with this process."""
-        with await ask(self._connect) as connection, self._translating():
-            statement, waited = "SELECT pg_try_advisory_lock(hashtextextended(?, 0))", False
-            while await ask(_runner(connection), statement, name) != [(True,)]:
+        """A lock for long work. It is lost if this process ends, or is silent for long."""
+
+        async def show_life() -> None:
+            await asyncio.sleep(_SILENCE / 4)
+            await ask(run, "SELECT")
+
+        with await ask(self._connect) as connection:
+            run, waited = self._translating()(_runner(connection)), False
+            await ask(run, "SELECT set_config('idle_session_timeout', ?, false)", f"{_SILENCE}s")
+            while await ask(run, "SELECT pg_try_advisory_lock(hashtextextended(?, 0))", name) != [(True,)]:
                 if not waited:
                     on_wait()
                 waited = True
                 await asyncio.sleep(_POLL_INTERVAL)
-            yield
+            keeper = aio.repeat(show_life, "keep a turn to build")
+            try:
+                yield
+            finally:
+                keeper.cancel()
 
     def _connect(self) -> psycopg.Connection[Any]:
         try:
@@ -92,17 +110,20 @@ class Postgres(Sql):
         except psycopg.errors.ForeignKeyViolation as error:
             raise Unavailable("something that this needs was removed meanwhile; try again") from error
         except (psycopg.OperationalError, psycopg.InternalError) as error:
-            self._pool.drain()  # if it has restarted, all of them are dead
+            if not isinstance(
+                error, PoolTimeout | psycopg.errors.QueryCanceled | psycopg.errors.DeadlockDetected
+            ):
+                self._pool.drain()  # if it has restarted, all of them are dead
             raise _outage(_cause(error)) from error
         except psycopg.Error as error:
             raise HostError(f"the database refused a statement: {_cause(error)}") from error
 
 
-async def ask(question: Callable[..., T], *arguments: object) -> T:
+async def ask(question: Callable[..., T], *arguments: object, on: Executor = threads.for_database) -> T:
     """Call something that blocks on the database. If this gives up, that may still take effect."""
     try:
         async with asyncio.timeout(TIMEOUT + STATEMENT_TIMEOUT):
-            return await asyncio.to_thread(question, *arguments)
+            return await asyncio.wrap_future(on.submit(question, *arguments))
     except TimeoutError:
         raise _outage("it is silent") from None
 
@@ -133,4 +154,5 @@ def _cause(error: psycopg.Error) -> str:
 
 
 def _outage(cause: str) -> Unavailable:
-    return Unavailable(f"the cluster's database is out of reach ({cause}); try again", "database")
+    log.warning("the database is out of reach: %s", cause)  # even a caller with no token gets the error
+    return Unavailable("the cluster's database is out of reach; try again", "database")

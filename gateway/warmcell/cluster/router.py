@@ -87,7 +87,10 @@ class Router:
         def rank(worker: WorkerModel) -> tuple[object, ...]:
             return worker.has_room(memory_mib), worker.id == last, worker.id == self._lease.id, worker.load
 
-        best = max((worker for worker in workers if not worker.draining), key=rank, default=None)
+        willing = (worker for worker in workers if not (worker.draining or self._peers.seems_lost(worker.id)))
+        best = max(willing, key=rank, default=None)
         if not best:
-            raise Unavailable("every worker that could take this is stopping; try again", "worker")
+            raise Unavailable(
+                "every worker that could take this is stopping or out of reach; try again", "worker"
+            )
         return None if best.id == self._lease.id else best

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from warmcell._util import aio, scratch
-from warmcell.cluster import packs
+from warmcell._util import scratch
+from warmcell.cluster import packs, threads
 from warmcell.cluster.postgres import Postgres, ask
 from warmcell.cluster.trees import Trees
 from warmcell.errors import IntegrityError, on_host
@@ -50,13 +50,13 @@ class Templates:
                 artifact = await find_or_build()
                 await artifact.verify()
                 progress(f"Uploading {tree_of(artifact)}")
-                await aio.in_thread(self.push, artifact.path)
+                await threads.send(self.push, artifact.path)
                 upsert = (
                     "INSERT INTO builds VALUES (?, ?) ON CONFLICT (inputs) DO UPDATE SET tree = excluded.tree"
                 )
                 await ask(self._database.run, upsert, name, tree_of(artifact))
         if built:
-            artifact = await aio.in_thread(self.fetch, built[0][0], progress)
+            artifact = await threads.fetch(self.fetch, built[0][0], progress)
             await artifact.verify()
             store.remember(inputs, artifact)
         self._agreed.add(name)

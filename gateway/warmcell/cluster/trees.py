@@ -79,9 +79,6 @@ class Trees:
             return
         raise IntegrityError(f"the cluster has no {id}")
 
-    def needed_by(self, user: str) -> list[str]:
-        return [tree for (tree,) in self._database.run("SELECT tree FROM needs WHERE user_id = ?", user)]
-
     def sweep(self) -> None:
         """Let go of those that nothing needs. What was built from a download stays until it is replaced."""
         with self._database.transaction() as run:

@@ -5,13 +5,14 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 
 from warmcell._util import aio
-from warmcell.cluster import batches
+from warmcell.cluster import batches, threads
 from warmcell.cluster.held import HeldKernel
 from warmcell.cluster.host import ClusterHost
 from warmcell.cluster.lease import Lease
@@ -107,7 +108,7 @@ class Worker:
         """Once whoever wants to `watch` has said so."""
 
         async def every(interval: float, chore: Callable[[], Awaitable[object]]) -> None:
-            await asyncio.sleep(interval)
+            await asyncio.sleep(interval * random.uniform(0.5, 1.5))  # or one worker would always be first
             if self.is_ready:
                 await chore()
 
@@ -222,7 +223,7 @@ class Worker:
     async def _sweep(self) -> None:
         cluster = self.host.cluster
         await ask(cluster.trees.sweep)
-        while await asyncio.to_thread(
+        while await threads.send(
             batches.sweep, cluster.database, cluster.bucket, self._settings.store_retention
         ):
             pass

@@ -10,6 +10,7 @@ from warmcell._util import aio
 from warmcell.errors import KernelDead, LinkError, on_host
 from warmcell.kernel.lifecycle import State
 from warmcell.kernel.status import KernelStatus
+from warmcell.kernel.supervisor import Supervisor
 from warmcell.link.link import Link
 from warmcell_guest.shared import calls
 from warmcell_guest.shared.requests import Call
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 class KernelAccess(KernelStatus, abc.ABC):
     """The part of Kernel that talks to its agent, and takes no step but to wake it."""
+
+    _supervisor: Supervisor
 
     async def interrupt(self) -> None:
         """Interrupt the cell that is running, and every shell command."""
@@ -63,6 +66,7 @@ class KernelAccess(KernelStatus, abc.ABC):
 
         async with self._lock:
             self._require_alive()
+            self._supervisor.require_authority()
             yield wake
 
     @contextlib.asynccontextmanager

@@ -11,6 +11,13 @@ from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.lifecycle import State
 
 
+async def flush(kernel: Kernel) -> None:
+    """Have the guest write out what it has, if it is running. That does not count as a use."""
+    async with kernel.held():
+        if kernel.state is State.RUNNING:
+            await kernel.process.flush()
+
+
 async def copy_disk(kernel: Kernel, folder: Path, unless: Stamp | None) -> Stamp | None:
     """Put a copy in `folder`, `unless` the disks still have that stamp, and give the one that they have.
 
@@ -26,7 +33,6 @@ async def copy_disk(kernel: Kernel, folder: Path, unless: Stamp | None) -> Stamp
         async with kernel.held():
             if kernel.state is not State.RUNNING:
                 return None
-            await kernel.process.flush()
             stamp = await aio.in_thread(layout.stamp_disks, kernel.folder)
         with contextlib.suppress(FileNotFoundError):  # a restart or a rollback is replacing a disk
             if stamp == unless or await aio.in_thread(copy, stamp):

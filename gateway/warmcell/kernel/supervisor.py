@@ -30,6 +30,9 @@ class Supervisor:
     def dismiss(self) -> None:
         """Called when it no longer has one. Idempotent."""
 
+    def require_authority(self) -> None:
+        """Called before anything is sent to its guest for a client. Raise if another host may have it."""
+
     def on_move(self, state: State) -> None:
         """Called after each change of its state."""
 

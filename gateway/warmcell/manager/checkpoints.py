@@ -11,7 +11,15 @@ from pathlib import Path
 from warmcell._util import aio
 from warmcell.bundle import bases, layout
 from warmcell.bundle.records import Checkpoint
-from warmcell.errors import HostError, IntegrityError, InvalidInput, LimitExceeded, NotFound, on_host
+from warmcell.errors import (
+    HostError,
+    IntegrityError,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    Unavailable,
+    on_host,
+)
 from warmcell.image import template as templates
 from warmcell.manager.managed import ManagedKernel
 
@@ -85,7 +93,7 @@ async def _changing(managed: ManagedKernel) -> AsyncIterator[Path]:
         try:
             with on_host("copy the kernel"):
                 yield folder
-        except HostError:
+        except (HostError, Unavailable):
             managed.kernel.require_present()
             if record.checkpoints != before:
                 record.checkpoints.clear()

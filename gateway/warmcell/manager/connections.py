@@ -32,7 +32,7 @@ class Connections:
 
     @property
     def sessions(self) -> list[str]:
-        return [*self._away, *(session for session, _ in self._connected.values() if session)][-MAX_AWAY:]
+        return [*self._away, *(session for session, _ in self._connected.values() if session)]
 
     def expect(self, sessions: list[str], unread: dict[str, Inbox]) -> None:
         """Keep output for sessions that an earlier host had."""

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 MAX_BODY = 16 * MIB
 RETRY_AFTER = 2
 
-_UNLIMITED = 1 << 62
+UNLIMITED = 1 << 62
 _AUDITED_PARTS = ("path", "name", "process")
 _HUNG_UP = 499, "Client Closed Request"  # as nginx logs it
 
@@ -318,9 +318,9 @@ class Handler(web.RequestHandler):
     def _limit_body(self) -> None:
         length = self.request.headers.get("Content-Length", "")
         if length.isascii() and length.isdigit():
-            self._check_size(int(length) if len(length) <= 20 else _UNLIMITED)
+            self._check_size(int(length) if len(length) <= 20 else UNLIMITED)
         connection = cast(HTTP1Connection, self.request.connection)
-        connection.set_max_body_size(_UNLIMITED)  # Tornado would only hang up
+        connection.set_max_body_size(UNLIMITED)  # Tornado would only hang up
         if self.body_timeout:
             connection.set_body_timeout(self.body_timeout)
 

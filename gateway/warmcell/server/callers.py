@@ -2,16 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from warmcell.errors import Unavailable
 from warmcell.server.tokens import PREFIXES, Token, Tokens
 
 if TYPE_CHECKING:
     from warmcell.server.hub import Hub
-
-T = TypeVar("T")
 
 
 class Callers:
@@ -20,6 +17,7 @@ class Callers:
     def __init__(self, tokens: Tokens, hub: "Hub | None") -> None:
         self._tokens = tokens
         self._hub = hub
+        self._ask = tokens.database.ask
 
     async def identify(self, secret: str) -> Token | None:
         found = await self.identify_own(secret)
@@ -38,7 +36,7 @@ class Callers:
 
     def has_plainly_ended(self, token: Token) -> bool:
         """As far as this host knows by itself."""
-        if self._tokens.is_remote or token.is_hubs:
+        if self._tokens.database.is_remote or token.is_hubs:
             return token.has_expired
         return not self._tokens.holds(token)
 
@@ -52,8 +50,3 @@ class Callers:
             with contextlib.suppress(Unavailable):
                 ended |= set() if self._hub and await self._hub.holds(token) else {token}
         return ended
-
-    async def _ask(self, question: Callable[..., T], *arguments: object) -> T:
-        return (
-            await asyncio.to_thread(question, *arguments) if self._tokens.is_remote else question(*arguments)
-        )

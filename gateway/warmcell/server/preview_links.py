@@ -40,7 +40,7 @@ class Links:
     def make(self, request: HTTPServerRequest, kernel: str, port: int, expires: int) -> str:
         """`request` shows how its caller reaches this gateway."""
         grant = _GRANT.pack(uuid.UUID(kernel).bytes, port, expires)
-        return (self._origin or _on_loopback(request)).replace("*", self._label(grant)) + "/"
+        return (self._origin or _on_loopback(request)).replace("*", self._labels(grant)[0]) + "/"
 
     def label_in(self, request: HTTPServerRequest) -> str | None:
         """If a request is for a preview, valid or not, and so must reach no route."""
@@ -52,18 +52,19 @@ class Links:
             grant = base64.b32decode(f"{label}===", casefold=True)[: _GRANT.size]
         except (binascii.Error, ValueError):
             grant = b""
-        if not hmac.compare_digest(label.encode(), self._label(grant).encode()):
+        if not any(hmac.compare_digest(label.encode(), one.encode()) for one in self._labels(grant)):
             raise Forbidden("this is not a link that this gateway has made; check that it was copied whole")
         kernel, port, expires = _GRANT.unpack(grant)
         return Grant(str(uuid.UUID(bytes=kernel)), port, expires)
 
     @functools.cached_property
-    def _key(self) -> bytes:
-        return hostkey.derive(self._home, b"preview link 1")
+    def _keys(self) -> list[bytes]:
+        return hostkey.derive_all(self._home, b"preview link 1")
 
-    def _label(self, grant: bytes) -> str:
-        mac = hmac.digest(self._key, grant, "sha256")[:_MAC_SIZE]
-        return base64.b32encode(grant + mac).decode().rstrip("=").lower()
+    def _labels(self, grant: bytes) -> list[str]:
+        """With each host key."""
+        macs = (hmac.digest(key, grant, "sha256")[:_MAC_SIZE] for key in self._keys)
+        return [base64.b32encode(grant + mac).decode().rstrip("=").lower() for mac in macs]
 
 
 def _on_loopback(request: HTTPServerRequest) -> str:

@@ -26,8 +26,8 @@ from warmcell.errors import Unavailable
 from warmcell.models import Problem
 from warmcell.protocol.workers import WorkerModel, moving
 from warmcell.server import sockets
+from warmcell.server.base import UNLIMITED
 
-_UNLIMITED = 1 << 62
 _FLUSH_TIMEOUT = 5.0
 
 Head = tuple[httputil.ResponseStartLine, httputil.HTTPHeaders]
@@ -55,21 +55,16 @@ class Relays:
 class Relay(httputil.HTTPMessageDelegate):
     _peer: Connection
 
-    def __init__(
-        self, worker: Worker, relays: Relays, request: httputil.HTTPServerRequest, *, is_preview: bool
-    ) -> None:
-        headers = request.headers
+    def __init__(self, worker: Worker, relays: Relays, request: httputil.HTTPServerRequest) -> None:
         self._worker = worker
         self._relays = relays
         self._request = request
         self._client = cast(HTTP1Connection, request.connection)
-        self._is_tunnel = is_preview or headers.get("Upgrade", "").lower() == "websocket"
-        self._is_chunked = "Transfer-Encoding" in headers
-        self._has_body = self._is_chunked or headers.get("Content-Length", "0") != "0"
+        self._is_chunked = "Transfer-Encoding" in request.headers
         self._is_sent = False  # all of the request
 
-    async def begin(self, worker: WorkerModel) -> bool:
-        """Say whether that worker has taken the request. If this raises, the client was sent nothing."""
+    async def begin(self, worker: WorkerModel, *, is_preview: bool) -> bool:
+        """Say whether that worker has taken the request. If this raises, it can be tried again."""
         request, headers = self._request, self._request.headers.copy()
         self._peer = await self._worker.peers.connect(worker)
         headers[peers.HEADER] = f"{self._peer.password} {request.remote_ip} {request.protocol}"
@@ -80,27 +75,25 @@ class Relay(httputil.HTTPMessageDelegate):
                 await self._peer.send_head(request.method or "", request.uri or "", headers)
                 head = await self._peer.read_head()
             except OSError:
-                may_repeat = self._has_body or self._is_tunnel or request.method == "GET"
-                raise _lost(worker.id, "worker" if may_repeat else "other") from None
+                raise moving(f"worker {worker.id} has hung up") from None
             if head[0].code == http.HTTPStatus.MISDIRECTED_REQUEST:
                 raise moving()
             unless_begun.pop_all()
         if head[0].code != http.HTTPStatus.CONTINUE:
             await self._answer(head)
             return False
-        if self._is_tunnel:
+        if is_preview:
             self._relays.splice(self._client.detach(), self._peer.stream)
         else:
-            self._client.set_max_body_size(_UNLIMITED)  # the other worker has the limits
+            self._client.set_max_body_size(UNLIMITED)  # the other worker has the limits
             self._client.set_close_callback(self._peer.stream.close)
             aio.spawn(self._answer())
         return True
 
     async def data_received(self, chunk: bytes) -> None:
+        framed = b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._is_chunked else chunk
         with contextlib.suppress(OSError):  # its answer will say why
-            await self._peer.stream.write(
-                b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._is_chunked else chunk
-            )
+            await self._peer.stream.write(framed)
 
     def finish(self) -> None:
         with contextlib.suppress(OSError):
@@ -112,41 +105,39 @@ class Relay(httputil.HTTPMessageDelegate):
         self._peer.stream.close()
 
     async def _answer(self, head: Head | None = None) -> None:
+        client, peer = self._client, self._peer
         with self._worker.calling(), contextlib.ExitStack() as unless_kept:
-            unless_kept.callback(self._peer.stream.close)
+            unless_kept.callback(peer.stream.close)
             try:
-                line, headers = head or await self._peer.read_head()
+                line, headers = head or await peer.read_head()
             except OSError:
-                line, headers, body = _refusal(_lost(self._peer.worker))
-                self._client.write_headers(line, headers, body)
-                self._client.finish()
+                client.write_headers(*_lost(peer.worker))
+                client.finish()
                 return
             try:
-                is_chunked = bool(headers.pop("Transfer-Encoding", None))
-                if not self._is_sent and self._client.stream:
-                    sockets.linger(self._client.stream)
-                await self._write(
-                    line,
-                    headers,
-                    self._chunks() if is_chunked else self._exactly(int(headers.get("Content-Length", 0))),
-                )
+                await self._write(line, headers)
             except OSError:
-                self._client.close()
+                client.close()
                 return
-            self._client.set_close_callback(None)
-            if self._is_sent and "close" not in (
-                headers.get("Connection"),
-                self._request.headers.get("Connection", "").lower(),
-            ):
+            client.set_close_callback(None)
+            if line.code == http.HTTPStatus.SWITCHING_PROTOCOLS:
                 unless_kept.pop_all()
-                self._worker.peers.keep(self._peer)
-            self._client.finish()
+                self._relays.splice(client.detach(), peer.stream)
+                return
+            wishes = (one.get("Connection", "").lower() for one in (headers, self._request.headers))
+            if self._is_sent and "close" not in wishes:
+                unless_kept.pop_all()
+                self._worker.peers.keep(peer)
+            elif not self._is_sent:
+                sockets.linger(client.stream)
+            client.finish()
 
-    async def _write(
-        self, line: httputil.ResponseStartLine, headers: httputil.HTTPHeaders, body: AsyncIterator[bytes]
-    ) -> None:
-        # A small answer goes in one piece. A stream's head cannot wait for its first bytes.
-        first = await anext(body, b"") if "Content-Length" in headers else b""
+    async def _write(self, line: httputil.ResponseStartLine, headers: httputil.HTTPHeaders) -> None:
+        if headers.pop("Transfer-Encoding", None):
+            first, body = b"", self._chunks()  # a stream's head cannot wait for its first bytes
+        else:
+            body = self._exactly(int(headers.get("Content-Length", 0)))
+            first = await anext(body, b"")
         await self._client.write_headers(line, headers, first)
         async for piece in body:
             await self._client.write(piece)
@@ -189,17 +180,11 @@ async def _splice(client: IOStream, upstream: IOStream) -> None:
 def _write_eof(stream: IOStream) -> None:
     with contextlib.suppress(OSError):
         if not stream.closed():
-            stream.socket.shutdown(socket.SHUT_WR)
+            socket.socket.shutdown(stream.socket, socket.SHUT_WR)  # TLS's own would stop decrypting
 
 
-def _lost(worker: str, limit: str = "other") -> Unavailable:
-    return Unavailable(
-        f"worker {worker} was lost before it answered; the request may have taken effect", limit
-    )
-
-
-def _refusal(error: Unavailable) -> tuple[httputil.ResponseStartLine, httputil.HTTPHeaders, bytes]:
-    problem = Problem.of(error)
-    body = msgspec.json.encode(problem)
+def _lost(worker: str) -> tuple[httputil.ResponseStartLine, httputil.HTTPHeaders, bytes]:
+    error = Unavailable(f"worker {worker} was lost before it answered; the request may have taken effect")
+    body = msgspec.json.encode(problem := Problem.of(error))
     headers = httputil.HTTPHeaders({"Content-Type": "application/json", "Content-Length": str(len(body))})
     return httputil.ResponseStartLine("HTTP/1.1", error.status, problem.reason), headers, body

@@ -28,7 +28,7 @@ from warmcell.server.relay import Relay, Relays
 
 PATIENCE = 10.0  # seconds that a request waits for a kernel that is moving, or a worker that is out of reach
 
-_RETRY_DELAY = 0.05
+_FIRST_DELAY, _LONGEST_DELAY = 0.01, 1.0
 
 Delegate = httputil.HTTPMessageDelegate
 
@@ -72,17 +72,16 @@ class Routed(Delegate):
         self._target.on_connection_close()
 
     async def _route(self) -> None:
-        deadline, router = time.monotonic() + PATIENCE, self._worker.router
+        deadline, router, delay = time.monotonic() + PATIENCE, self._worker.router, _FIRST_DELAY
         kernel, place = await self._subject(here := self._here())
         while True:
             try:
                 worker = await self._choose(kernel, place)
                 if not worker:
                     return await self._serve(here, kernel)
-                relay = Relay(
-                    self._worker, self._relays, self._request, is_preview=isinstance(here, PreviewRequest)
-                )
-                if await relay.begin(worker) and kernel and place is Place.HOLDER:
+                relay = Relay(self._worker, self._relays, self._request)
+                is_taken = await relay.begin(worker, is_preview=isinstance(here, PreviewRequest))
+                if is_taken and kernel and place is Place.HOLDER:
                     router.note_holder(kernel, worker.id)
                 self._target = relay
                 return None
@@ -90,8 +89,8 @@ class Routed(Delegate):
                 if error.limit not in (MOVING, "worker") or time.monotonic() > deadline:
                     raise
             router.note_holder(kernel or "", None)
-            await asyncio.sleep(_RETRY_DELAY)
-            here = self._here()
+            await asyncio.sleep(delay)
+            here, delay = self._here(), min(2 * delay, _LONGEST_DELAY)
 
     async def _choose(self, kernel: str | None, place: Place) -> WorkerModel | None:
         if place is Place.ROOM:

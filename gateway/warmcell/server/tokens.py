@@ -47,8 +47,7 @@ class Tokens:
     """Its methods block."""
 
     def __init__(self, database: Sql, writer: Sql, salt: bytes, admin_token: str | None = None) -> None:
-        self.is_remote = database.is_remote
-        self._database, self._writer = database, writer
+        self.database, self._writer = database, writer
         self._minting = threading.Lock()
         self._admin_digest = _digest(admin_token) if admin_token else ""
         # Its id changes with it, so that what it has minted ends when it is replaced.
@@ -65,7 +64,7 @@ class Tokens:
         return cls(database, database, b"cluster", admin_token)
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
         self._writer.close()
 
     def open(self) -> None:
@@ -148,7 +147,7 @@ class Tokens:
         return [Token(id, owner, bool(admin), *rest) for id, owner, admin, *rest in rows]
 
     def _run(self, statement: str, *values: object) -> list[Any]:
-        return (self._database if statement.startswith("SELECT") else self._writer).run(statement, *values)
+        return (self.database if statement.startswith("SELECT") else self._writer).run(statement, *values)
 
 
 def _digest(secret: str) -> str:

@@ -7,12 +7,15 @@ import abc
 import contextlib
 import sqlite3
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from warmcell._util import scratch
 from warmcell.errors import HostError, IntegrityError
 from warmcell.storage import schema
+
+T = TypeVar("T")
 
 FORMAT = 1
 NAME = "state.sqlite"
@@ -36,6 +39,10 @@ class Sql(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    async def ask(self, question: Callable[..., T], *arguments: object) -> T:
+        """From the event loop, call something that reads. It waits there for no other machine."""
+        return question(*arguments)
 
 
 class Database(Sql):

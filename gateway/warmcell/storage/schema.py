@@ -19,6 +19,7 @@ MIGRATIONS = (
     """,
     """
     CREATE INDEX tokens_by_kernel ON tokens (kernel);
+    CREATE INDEX tokens_by_expiry ON tokens (expires);
     CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
     CREATE TABLE workers (
         id TEXT PRIMARY KEY, boot TEXT NOT NULL, expires DOUBLE PRECISION NOT NULL, model TEXT NOT NULL

@@ -22,7 +22,7 @@ from warmcell.server.gateway import Gateway
 from warmcell.server.tokens import Token
 from warmcell.storage import hostkey
 
-_READING_INTERVAL = 1.0
+_READING_SHARE = 0.1
 
 
 class AccessTokens:
@@ -31,11 +31,11 @@ class AccessTokens:
         self._gateway = gateway
         self._issued: dict[str, set[str]] = {}  # by sandbox. A signed URL does not say whose it is
         self._of_cluster: list[str] = []  # other workers may have issued these
-        self._reading, self._read_at = asyncio.Lock(), -math.inf
+        self._reading, self._may_read_at = asyncio.Lock(), -math.inf
         self._next_reading: asyncio.Task[None] | None = None
 
     def issue(self, sandbox: str, key: str) -> str:
-        token = self._token(sandbox, key)
+        token = self._tokens(sandbox, key)[0]
         self._issued.setdefault(sandbox, set()).add(token)
         return token
 
@@ -44,7 +44,7 @@ class AccessTokens:
 
     async def identify(self, token: str) -> Token | None:
         sandbox, _, key = token.rpartition(".")[0].partition(".")
-        if not hmac.compare_digest(token.encode(), self._token(sandbox, key).encode()):
+        if not any(hmac.compare_digest(token.encode(), one.encode()) for one in self._tokens(sandbox, key)):
             return None
         found = await self._gateway.callers.find(key)
         return found and msgspec.structs.replace(found, kernel=sandbox, admin=False)
@@ -71,19 +71,21 @@ class AccessTokens:
         return next(filter(has_signed, self._of_cluster), None)
 
     async def _read_cluster(self) -> None:
-        """Anyone can make us do this, so it is done for many at once, and seldom."""
+        """Anyone can make us do this, so it is done for many at once, and for a small share of our time."""
         async with self._reading:
-            await asyncio.sleep(self._read_at + _READING_INTERVAL - time.monotonic())
-            self._next_reading = None
+            await asyncio.sleep(self._may_read_at - time.monotonic())
+            self._next_reading, began = None, time.monotonic()
             try:
-                self._of_cluster = [self._token(one.id, one.lease.key) for one in await self._everyones()]
+                found = await self._everyones()
+                self._of_cluster = [token for one in found for token in self._tokens(one.id, one.lease.key)]
             finally:
-                self._read_at = time.monotonic()
+                self._may_read_at = began + max(1.0, (time.monotonic() - began) / _READING_SHARE)
 
     @functools.cached_property
-    def _key(self) -> bytes:
-        return hostkey.derive(self._gateway.settings.home, b"e2b access token 1")
+    def _keys(self) -> list[bytes]:
+        return hostkey.derive_all(self._gateway.settings.home, b"e2b access token 1")
 
-    def _token(self, sandbox: str, key: str) -> str:
+    def _tokens(self, sandbox: str, key: str) -> list[str]:
+        """With each host key."""
         grant = f"{sandbox}.{key}"
-        return f"{grant}.{hmac.digest(self._key, grant.encode(), 'sha256').hex()}"
+        return [f"{grant}.{hmac.digest(one, grant.encode(), 'sha256').hex()}" for one in self._keys]
