@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import asleep
+import cluster
 import data
 import doors
 import files
@@ -17,6 +18,7 @@ import loads
 import neighbours
 import packages
 import report
+import scale
 import soak
 import states
 import steps
@@ -37,7 +39,7 @@ DEFAULT_PARTS = (
     *("gateway", "notebooks", "local", "boot", "steps", "states", "data", "files"),
     *("loads", "neighbours", "packages", "doors"),
 )
-PARTS = (*DEFAULT_PARTS, "asleep", "soak")
+PARTS = (*DEFAULT_PARTS, "asleep", "soak", "cluster", "scale")
 
 
 def measure(template: Template, backend: str, options: argparse.Namespace) -> Iterator[Row]:
@@ -59,6 +61,8 @@ def measure(template: Template, backend: str, options: argparse.Namespace) -> It
         "doors": doors.measure(no_pool),
         "files": files.measure(no_pool),
         "asleep": asleep.measure(no_pool),
+        "cluster": cluster.measure(no_pool),
+        "scale": scale.measure() if backend == options.backend[-1] else iter(()),  # it has no real VM
         "soak": soak.measure(no_pool, options.kills, options.seed, options.out / f"soak-{backend}.log"),
     }
     return itertools.chain.from_iterable(every[part] for part in options.part)
@@ -68,7 +72,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
     parser.add_argument("--backend", nargs="+", choices=BACKENDS, default=list(BACKENDS))
     parser.add_argument(
-        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="by default, all but the last two"
+        "--part", nargs="+", choices=PARTS, default=DEFAULT_PARTS, help="by default, all but the last four"
     )
     parser.add_argument("--rounds", type=int, choices=range(1, 1001), default=20, metavar="N")
     parser.add_argument("--kills", type=int, default=50, metavar="N", help="of the soak, on each backend")

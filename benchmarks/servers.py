@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import httpx
@@ -105,17 +105,22 @@ def private_mib(root: psutil.Process) -> float:
 
 
 @contextlib.contextmanager
-def warmcell(*flags: str, state_dir: Path | None = None) -> Iterator[Server]:
+def warmcell(
+    *flags: str,
+    state_dir: Path | None = None,
+    env: Mapping[str, str] = {},
+    program: Sequence[str] = ("-m", "warmcell"),
+) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         options = ["--port=0", f"--token={TOKEN}", f"--state-dir={state_dir or folder}", *flags]
-        with _serving(["warmcell", "serve", *options], r"is serving .*?(http://[\d.:]+)") as server:
+        with _serving([*program, "serve", *options], r"is serving .*?(http://[\d.:]+)", env) as server:
             yield server
 
 
 @contextlib.contextmanager
 def kernel_gateway() -> Iterator[Server]:
     options = [f"--KernelGatewayApp.{option}" for option in ("port=18888", f"auth_token={TOKEN}")]
-    with _serving(["kernel_gateway", *options], r"available at (http://[\d.:]+)") as server:
+    with _serving(["-m", "kernel_gateway", *options], r"available at (http://[\d.:]+)") as server:
         yield server
 
 
@@ -128,20 +133,22 @@ def jupyter_server() -> Iterator[Server]:
             f"--IdentityProvider.token={TOKEN}",
             f"--notebook-dir={folder}",
         ]
-        with _serving(["jupyter_server", *options], r"running at:\n.*?(http://[\w.:]+)") as server:
+        with _serving(["-m", "jupyter_server", *options], r"running at:\n.*?(http://[\w.:]+)") as server:
             yield server
 
 
 @contextlib.contextmanager
-def _serving(command: list[str], announcement: str) -> Iterator[Server]:
+def _serving(command: list[str], announcement: str, env: Mapping[str, str] = {}) -> Iterator[Server]:
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen([sys.executable, "-m", *command], stdout=log, stderr=log) as process,
+        subprocess.Popen(
+            [sys.executable, *command], env={**os.environ, **env}, stdout=log, stderr=log
+        ) as process,
     ):
         try:
             while not (found := re.search(announcement, said := Path(log.name).read_text())):
                 if process.poll() is not None:
-                    raise RuntimeError(f"{command[0]} did not start:\n{said}")
+                    raise RuntimeError(f"{command[:2]} did not start:\n{said}")
                 time.sleep(0.005)
             with httpx.Client(base_url=found[1], headers=_HEADERS, timeout=TIMEOUT, trust_env=False) as http:
                 yield Server(psutil.Process(process.pid), http)

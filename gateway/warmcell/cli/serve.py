@@ -75,6 +75,8 @@ async def _serve(settings: Settings, shared: "Cluster | None") -> None:
         with contextlib.suppress(HostError):  # a gateway must start even on a full disk
             stack.enter_context(gateways.registered(settings.home, settings.state_folder, backend.describe()))
         url = settings.served_at(sockets[0].getsockname()[1])
+        if settings.advertise_url:
+            log.info("other workers reach this one at %s", settings.advertise_url)
         click.echo(f"warmcell is serving at {url} ({', '.join(backend.describe().values())})")
         if not settings.token:
             click.echo(f"token: {token}")

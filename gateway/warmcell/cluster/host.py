@@ -177,6 +177,7 @@ class ClusterHost(DurableHost):
         else:
             record = copy.deepcopy(stored)
             if not record.asleep_since:
+                log.warning("kernel %s was running on worker %s, which was lost", record.id, row.last_holder)
                 record.files_from = row.files_from
             self._store.discard(row.kernel)
             self._store.make_folder(row.kernel)
