@@ -12,6 +12,7 @@ from jupyter_client.manager import KernelManager
 from releases import RECIPE, RELEASES, TODAY, install, output
 from stored import ENV, GET, KERNELSPEC, SET, UPLOAD, get, post, run, store
 
+import clusters
 from gateways import Server
 from helpers import DEADLINE, output_of
 from listeners import Web
@@ -250,3 +251,25 @@ def test_an_old_agent_runs_commands_and_has_processes_after_a_restart(stored, ga
     assert (run(gateway, kernel, AGENT_DIGEST), state_of(gateway, kernel)[1]) == (agent_digest(TODAY), "idle")
     post(gateway, f"{kernel}/checkpoints/before/rollback")
     assert state_of(gateway, kernel) == ("before", "before")
+
+
+def test_a_cluster_imports_it_all_and_needs_the_old_key_no_more(host, stored, tmp_path):
+    with clusters.servers(tmp_path) as ports, clusters.Cluster(tmp_path, ports) as cluster:
+        imported = cluster.run("cluster", "import", program=host.installed.warmcell, **host.env)
+        assert imported.startswith("kernels: 4,")
+        flags = "--image=small", *(f"--{name}={value}" for name, value in BACKENDS[host.backend].items())
+        cluster.run("cluster", "publish", program=host.installed.warmcell, **host.env)
+        worker = cluster.start(*flags, real=True)
+        ada = Server(worker.url, stored.tokens["owner"])
+        assert (state_of(ada, stored.idle), run(ada, stored.idle, "os.environ['KEY']")) == (
+            ("idle", "idle"),
+            repr(ENV["KEY"]),
+        )
+        post(ada, f"{stored.idle}/checkpoints/before/rollback")
+        assert (state_of(ada, stored.idle), state_of(worker, stored.lost)) == (
+            ("before", "before"),
+            (None, "lost"),
+        )
+        worker.http.put(f"{stored.frozen}/files/go").raise_for_status()
+        assert state_of(worker, stored.frozen) == ("frozen", "frozen")
+    shutil.rmtree(tmp_path)
