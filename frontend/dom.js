@@ -1,57 +1,69 @@
 // Small tools for the page. Strings become text nodes, so nothing is ever read as markup.
 
 export const $ = (selector) => document.querySelector(selector);
+export const $$ = (selector) => Array.from(document.querySelectorAll(selector));
 
 export function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
+  for (const child of children.flat()) if (child || child === 0) made.append(child);
   return made;
 }
 
+export const quiet = (...children) => element("p", { className: "quiet" }, ...children);
+
+// For what a poll draws again and again. Replacing it needlessly would end a selection, or take the focus.
+export function fill(container, ...children) {
+  const fresh = container.cloneNode();
+  fresh.append(...children.flat().filter(Boolean));
+  if (!fresh.isEqualNode(container)) container.replaceChildren(...fresh.childNodes);
+}
+
+let problem = null;
+
 export function showProblem(error) {
-  $("#problem span").textContent = error instanceof TypeError ? "The gateway could not be reached." : error.message;
-  $("#problem").hidden = false;
+  problem = error;
+  $("#problem span").textContent = error?.message ?? "";
+  $("#problem").hidden = !error;
+}
+
+// Call this when the gateway answers again.
+export function dropPassingProblem() {
+  if (problem?.isPassing) showProblem(null);
 }
 
 // While the action lasts, the button shows that and ignores clicks, but keeps the keyboard's focus.
-export function onPress(button, action) {
-  button.addEventListener("click", async () => {
-    if (button.ariaBusy) return;
-    button.ariaBusy = "true";
-    $("#problem").hidden = true;
-    try {
-      await action();
-    } catch (error) {
-      showProblem(error);
-    } finally {
-      button.ariaBusy = null;
-    }
-  });
+export async function whileBusy(button, action, show = showProblem) {
+  if (button.ariaBusy) return;
+  button.ariaBusy = "true";
+  show(null);
+  try {
+    await action();
+  } catch (error) {
+    show(error);
+  } finally {
+    button.ariaBusy = null;
+  }
+}
+
+export function onPress(button, action, show) {
+  button.addEventListener("click", () => whileBusy(button, action, show));
   return button;
 }
 
-export function confirmed(question, consequence, verb) {
-  const dialog = $("#confirm");
-  dialog.querySelector("h2").textContent = question;
-  dialog.querySelector("p").textContent = consequence;
-  dialog.querySelector("[value=yes]").textContent = verb;
-  dialog.returnValue = "no";
-  dialog.onclick = ({ target }) => target.value && dialog.close(target.value);
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  element("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-export function bytes(count) {
-  const power = Math.min(Math.floor(Math.log2(count || 1) / 10), 4);
-  const amount = count / 1024 ** power;
-  return `${amount.toFixed(power && amount < 10 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
-
-export function duration(seconds) {
-  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  if (seconds < 10) return `${seconds.toFixed(1)} s`;
-  const whole = Math.round(seconds);
-  if (whole < 60) return `${whole} s`;
-  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return whole < 48 * 3600 ? `${Math.round(whole / 3600)} h` : `${Math.round(whole / 86400)} days`;
+// A page of ours that has no origin. Once it has loaded, it is given `first` and the other end of `port`.
+export function frame(page, title, first, onMessage = () => {}) {
+  const made = element("iframe", { src: `static/${page}`, title, sandbox: "allow-scripts", loading: "lazy" });
+  const mailbox = { frame: made, port: null };
+  made.onload = () => {
+    const { port1, port2 } = new MessageChannel();
+    mailbox.port = Object.assign(port1, { onmessage: ({ data }) => onMessage(data) });
+    made.contentWindow.postMessage(first, "*", [port2]);
+  };
+  return mailbox;
 }

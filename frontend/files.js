@@ -1,19 +1,26 @@
-// The chosen kernel's /workspace.
+// The chosen kernel's /workspace. Looking at it neither wakes the kernel nor keeps it awake.
 
 import * as api from "./api.js";
-import { $, bytes, element, onPress, showProblem } from "./dom.js";
+import { confirmed } from "./dialog.js";
+import { $, download, element, onPress, showProblem } from "./dom.js";
+import { bytes } from "./words.js";
 
 const MAX_SHOWN = 500;
-const HINT = "Drop a file anywhere to put it in /workspace.";
+const HINT = "Drop a file anywhere to put it here.";
 
 export class Files {
   #id = null;
   #folder = [];
-  #stale = true;
+  #rows = new Map(); // by type and name. They are kept, so that the focus stays put
+  #isLooking = false;
+  #uploads = 0;
 
   constructor() {
     $("#upload").onclick = () => $("#picker").click();
-    $("#picker").onchange = ({ target }) => this.#upload(Array.from(target.files)).then(() => (target.value = ""));
+    $("#picker").onchange = ({ target }) => {
+      this.#upload(Array.from(target.files));
+      target.value = "";
+    };
     const carriesFiles = (event) => event.dataTransfer.types.includes("Files");
     const highlight = (on) => $("#files-note").classList.toggle("over", on);
     // In the capturing phase, or the editor would paste the file's text.
@@ -29,69 +36,81 @@ export class Files {
     }
   }
 
-  // Listing would wake a kernel, so one that is asleep is listed only once it wakes.
-  show(id, awake) {
-    if (id !== this.#id) {
-      [this.#id, this.#folder, this.#stale] = [id, [], true];
-      $("#files").replaceChildren();
-      $("#files-note").textContent = awake ? "Loading…" : "The kernel is asleep. Resume it to see its files.";
-    }
-    if (awake && this.#stale) this.reload(id);
+  show(id) {
+    [this.#id, this.#folder] = [id, []];
+    this.#list([]);
+    this.#say("Loading…");
   }
 
-  async reload(id = this.#id) {
-    if (id !== this.#id) return;
-    this.#stale = false;
-    try {
-      const entries = await api.get(...this.#route());
-      if (id !== this.#id) return;
-      const up = this.#folder.length ? [{ name: "..", type: "folder" }] : [];
-      $("#files").replaceChildren(...[...up, ...entries.slice(0, MAX_SHOWN)].map((entry) => this.#row(entry)));
-      const more = entries.length > MAX_SHOWN ? `And ${entries.length - MAX_SHOWN} more. ` : "";
-      $("#files-note").textContent = (entries.length ? more : "No files yet. ") + HINT;
-    } catch (error) {
-      this.#folder = [];
-      if (id === this.#id) $("#files-note").textContent = `The files cannot be listed: ${error.message}`;
-    }
+  async look() {
+    if (!this.#id || this.#isLooking) return;
+    const [id, folder] = [this.#id, this.#folder];
+    this.#isLooking = true;
+    const entries = await api.get("kernels", id, "glance", { path: folder.join("/") }).catch((error) => error);
+    this.#isLooking = false;
+    if (id !== this.#id || folder !== this.#folder) return this.look();
+    if (entries === null) return this.#say(`The kernel is asleep. Resume it to see ${this.#rows.size ? "any changes" : "its files"}.`);
+    if (entries.status === 404 && folder.length) return this.#open("..");
+    if (entries instanceof Error) return entries.isPassing || this.#say(`The files cannot be listed: ${entries.message}`);
+    this.#list([...(folder.length ? [{ name: "..", type: "folder" }] : []), ...entries.slice(0, MAX_SHOWN)]);
+    this.#say((entries.length > MAX_SHOWN ? `Only the first ${MAX_SHOWN} are shown. ` : entries.length ? "" : "No files yet. ") + HINT);
   }
 
-  #row({ name, type, size }) {
+  #say(words) {
+    if (!this.#uploads && $("#files-note").textContent !== words) $("#files-note").textContent = words;
+  }
+
+  #list(entries) {
+    const [list, before] = [$("#files"), this.#rows];
+    const hadFocus = list.contains(document.activeElement);
+    this.#rows = new Map(entries.map(({ name, type }) => [type + name, before.get(type + name) ?? this.#row(name, type)]));
+    for (const [key, row] of before) if (!this.#rows.has(key)) row.remove();
+    entries.forEach(({ name, type, size }, place) => {
+      const row = this.#rows.get(type + name);
+      row.querySelector(".quiet").textContent = type === "file" ? bytes(size) : "";
+      if (!row.isConnected) list.insertBefore(row, list.children[place] ?? null);
+    });
+    $("#folder").textContent = this.#folder.map((name) => `${name}/`).join("");
+    if (hadFocus && !list.contains(document.activeElement)) (list.querySelector("button") ?? $("#upload")).focus();
+  }
+
+  #row(name, type) {
     const isFolder = type === "folder";
     const button = element(
       "button",
       { className: "plain", title: `${isFolder ? "Open" : "Download"} ${name}` },
       element("span", {}, isFolder ? `${name}/` : name),
-      element("span", { className: "quiet" }, type === "file" ? bytes(size) : ""),
+      element("span", { className: "quiet" }),
     );
     return element("li", {}, onPress(button, () => (isFolder ? this.#open(name) : this.#download(name))));
   }
 
   #open(name) {
     this.#folder = name === ".." ? this.#folder.slice(0, -1) : [...this.#folder, name];
-    return this.reload();
+    return this.look();
   }
 
   // The gateway gives it no type that a browser would show, and the blob keeps that.
   async #download(name) {
-    const href = URL.createObjectURL(await (await api.request("GET", this.#route(name))).blob());
-    element("a", { href, download: name }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    download(await (await api.request("GET", ["kernels", this.#id, "files", ...this.#folder, name])).blob(), name);
   }
 
   async #upload(files) {
-    const [id, folder] = [this.#id, this.#route()];
+    const [id, folder] = [this.#id, this.#folder];
+    const orNull = (error) => (error.status === 404 ? null : Promise.reject(error));
+    this.#uploads++;
     try {
       for (const file of files) {
         $("#files-note").textContent = `Uploading ${file.name}…`;
-        await api.request("PUT", [...folder, file.name], file);
+        const old = await api.get("kernels", id, "stat", { path: [...folder, file.name].join("/") }).catch(orNull);
+        const loss = old && `The kernel has one of ${bytes(old.size)}, and yours has ${bytes(file.size)}.`;
+        if (old && !(await confirmed(`Replace ${file.name}?`, loss, "Replace it"))) continue;
+        await api.request("PUT", ["kernels", id, "files", ...folder, file.name], file);
       }
     } catch (error) {
       showProblem(error);
     }
-    await this.reload(id);
-  }
-
-  #route(...name) {
-    return ["kernels", this.#id, "files", ...this.#folder, ...name];
+    this.#uploads--;
+    await this.look();
   }
 }

@@ -1,66 +1,99 @@
-// The list of kernels, and the facts about the chosen one. Rows are updated in place, so focus stays put.
+// The list of kernels. A row is drawn again only when its words change, and the arrow keys move among them.
 
-import { $, bytes, duration, element } from "./dom.js";
+import { $, element } from "./dom.js";
+import { ago, labelsOf, nameOf, stateOf } from "./words.js";
 
-const rows = new Map();
+const FEW = 4; // with no more than this, there is no need to search
 
-export const shortId = (kernel) => kernel.id.slice(0, 8);
+export const badge = (kernel) => element("span", { className: `state ${stateOf(kernel)}` }, stateOf(kernel));
+export const addressOf = (id) => `#kernel=${id}`;
 
-const stateOf = (kernel) => (kernel.warmcell.state === "running" ? kernel.execution_state : kernel.warmcell.state);
-const secondsUntil = (time) => Math.max((Date.parse(time) - Date.now()) / 1000, 0);
-const latency = (seconds) => (seconds === undefined ? "–" : duration(seconds));
+export class KernelList {
+  #rows = new Map();
+  #chosen = null;
 
-function badge(kernel) {
-  return element("span", { className: `state ${stateOf(kernel)}` }, stateOf(kernel));
-}
+  constructor(caller) {
+    this.caller = caller;
+    $("#filter [value=mine]").hidden = !caller.admin;
+    $("#finder").oninput = () => this.#filter();
+    $("nav").onkeydown = (event) => this.#move(event);
+  }
 
-function footprint({ warmcell: about }) {
-  return about.state === "suspended" ? `${bytes(about.suspended_bytes)} on disk` : bytes(about.usage.memory_bytes);
-}
+  // They come oldest first, and are shown the other way.
+  show(kernels) {
+    const byId = new Map(kernels.map((kernel) => [kernel.id, kernel]));
+    for (const [id, { item }] of this.#rows) if (!byId.has(id) && this.#rows.delete(id)) item.remove();
+    for (const kernel of kernels) this.update(kernel, byId.get(kernel.warmcell.parent));
+    const asleep = kernels.filter((kernel) => kernel.warmcell.state === "suspended").length;
+    $("#summary").textContent = kernels.length ? `${kernels.length - asleep} awake · ${asleep} asleep` : "";
+    $("#finder").hidden = kernels.length <= FEW && !$("#search").value && $("#filter").value === "all";
+    this.#filter();
+  }
 
-function countdown({ warmcell: about }) {
-  const time = about.suspends_at ?? about.expires_at;
-  return [about.suspends_at || !time ? "Sleeps in" : "Expires in", time ? duration(Math.max(secondsUntil(time), 1)) : "–"];
-}
-
-export function showList(kernels, chosen, choose) {
-  const ids = new Set(kernels.map((kernel) => kernel.id));
-  for (const [id, row] of rows) if (!ids.has(id) && rows.delete(id)) row.parentElement.remove();
-  const manyOwners = new Set(kernels.map((kernel) => kernel.warmcell.owner)).size > 1;
-  for (const kernel of kernels) {
-    if (!rows.has(kernel.id)) {
-      rows.set(kernel.id, element("button", { onclick: () => choose(kernel.id) }));
-      $("#kernels").append(element("li", {}, rows.get(kernel.id)));
-    }
-    const row = rows.get(kernel.id);
-    const notes = [manyOwners && kernel.warmcell.owner, kernel.warmcell.image, footprint(kernel)].filter(Boolean);
-    row.ariaCurrent = String(kernel.id === chosen);
-    row.replaceChildren(
-      element("code", {}, shortId(kernel)),
+  update(kernel, parent) {
+    const { owner, image } = kernel.warmcell;
+    const row = this.#rows.get(kernel.id) ?? this.#add(kernel.id);
+    const labels = labelsOf(kernel).map((pair) => pair.join("="));
+    const origin = kernel.warmcell.parent && `fork of ${parent ? nameOf(parent) : kernel.warmcell.parent.slice(0, 8)}`;
+    const notes = [[owner !== this.caller.owner && owner, `used ${ago(kernel.last_activity)}`], [origin, ...labels]];
+    const lines = notes.map((some) => some.filter(Boolean).join(" · ")).filter(Boolean);
+    const words = [nameOf(kernel), stateOf(kernel), ...lines].join("\n");
+    row.kernel = kernel;
+    if (row.words === words) return;
+    Object.assign(row, { words, searched: [nameOf(kernel), kernel.id, owner, image, ...labels].join("\n").toLowerCase() });
+    row.link.replaceChildren(
+      element("strong", {}, nameOf(kernel)),
       badge(kernel),
-      element("span", { className: "quiet" }, notes.join(" · ")),
+      ...lines.map((line) => element("span", { className: "quiet" }, line)),
     );
   }
-  const asleep = kernels.filter((kernel) => kernel.warmcell.state === "suspended").length;
-  $("#summary").textContent = kernels.length ? `${kernels.length - asleep} awake · ${asleep} asleep` : "";
-}
 
-export function showFacts(kernel) {
-  const about = kernel.warmcell;
-  const facts = [
-    ["Backend", `${about.backend} · ${about.accelerator}`],
-    ["Memory", footprint(kernel)],
-    countdown(kernel),
-    ["Started in", latency(about.latency.start)],
-    ["Resumed in", latency(about.latency.resume)],
-  ];
-  $("#kernel-name").replaceChildren(element("code", { title: kernel.id }, shortId(kernel)), badge(kernel));
-  $("#facts").replaceChildren(
-    ...facts.map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value))),
-  );
-  const [was, now] = about.state === "suspended" ? [$("#suspend"), $("#resume")] : [$("#resume"), $("#suspend")];
-  const hadFocus = document.activeElement === was;
-  [was.hidden, now.hidden] = [true, false];
-  if (hadFocus) now.focus();
-  $("#interrupt").hidden = stateOf(kernel) !== "busy";
+  choose(id) {
+    this.#chosen = id;
+    for (const [other, { link }] of this.#rows) link.ariaCurrent = other === id ? "true" : null;
+    this.#filter();
+    this.reveal();
+  }
+
+  // Within the list alone, so that the page stays where it is.
+  reveal() {
+    const [list, item] = [$("#kernels"), this.#rows.get(this.#chosen)?.item];
+    if (!item || item.hidden) return;
+    const [outer, inner] = [list.getBoundingClientRect(), item.getBoundingClientRect()];
+    if (inner.top < outer.top || inner.bottom > outer.bottom) list.scrollTop += inner.top - outer.top - 4;
+  }
+
+  #add(id) {
+    const link = element("a", { href: addressOf(id), tabIndex: -1, ariaCurrent: id === this.#chosen ? "true" : null });
+    const row = { link, item: element("li", {}, link) };
+    this.#rows.set(id, row);
+    $("#kernels").prepend(row.item);
+    return row;
+  }
+
+  #filter() {
+    const [terms, kind] = [$("#search").value.toLowerCase().split(/\s+/), $("#filter").value];
+    const shown = [];
+    for (const row of this.#rows.values()) {
+      const { state, owner } = row.kernel.warmcell;
+      const kinds = ["all", state === "suspended" ? "asleep" : "awake", owner === this.caller.owner && "mine"];
+      const isShown = kinds.includes(kind) && terms.every((term) => row.searched.includes(term));
+      if (row.item.hidden === isShown) row.item.hidden = !isShown;
+      if (isShown) shown.push(row);
+    }
+    $("#no-match").hidden = shown.length > 0 || !this.#rows.size;
+    // The list is one stop for the Tab key.
+    const stop = shown.find((row) => row.kernel.id === this.#chosen) ?? shown.at(-1);
+    for (const link of $("#kernels").querySelectorAll("[tabindex='0']")) if (link !== stop?.link) link.tabIndex = -1;
+    if (stop) stop.link.tabIndex = 0;
+  }
+
+  #move(event) {
+    const links = Array.from($("#kernels").querySelectorAll("li:not([hidden]) a"));
+    const place = links.indexOf(event.target);
+    const steps = { ArrowDown: place + 1, ...(place < 0 ? {} : { ArrowUp: place - 1, Home: 0, End: links.length - 1 }) };
+    if (!(event.key in steps) || (place < 0 && event.target !== $("#search"))) return;
+    event.preventDefault();
+    links[steps[event.key]]?.focus();
+  }
 }

@@ -1,36 +1,18 @@
-// Shows what a cell produced. All of it comes from the guest.
+// Shows one output of a cell. All of it comes from the guest, and may be of any shape.
 
-import { element } from "./dom.js";
+import { element, fill, frame, quiet } from "./dom.js";
+import { fromHtml, fromLatex, fromMarkdown } from "./html.js";
+import { bounded, textOf, withoutColours } from "./screen.js";
+import { bytes, count } from "./words.js";
 
-const MAX_TEXT = 200_000;
-const MAX_HTML = 2_000_000;
-const COLOUR_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
+export const WIDGET = "application/vnd.jupyter.widget-view+json";
 
-// Tags that only give text a shape. None loads, runs or links to anything.
-const INERT = new Set(
-  `b blockquote br caption code dd del div dl dt em h1 h2 h3 h4 h5 h6 hr i li ol p pre s small span strong sub sup
-  table tbody td tfoot th thead tr u ul`.split(/\s+/),
-);
-const NOT_TEXT = new Set(["script", "style", "template", "noscript", "iframe", "svg", "title"]);
+const MAX_SOURCE = { "text/html": 4_000_000, "text/markdown": 100_000, "text/latex": 50_000 };
+const MAX_BRANCHES = 200; // of one object or array
+const MAX_WIDGET_PARTS = 200;
+const MAPS = /^(scatter(geo|map)|choropleth|densitymap)/;
 
-// Builds new nodes from the inert tags and the text. None of the guest's own nodes or attributes is kept.
-function rebuilt(node, depth = 0) {
-  if (node.nodeType === Node.TEXT_NODE) return [node.data];
-  if (node.nodeType !== Node.ELEMENT_NODE || NOT_TEXT.has(node.localName) || depth > 50) return [];
-  const children = Array.from(node.childNodes).flatMap((child) => rebuilt(child, depth + 1));
-  if (!INERT.has(node.localName)) return children;
-  const copy = element(node.localName);
-  for (const child of children) copy.append(child);
-  if (copy instanceof HTMLTableCellElement) Object.assign(copy, { colSpan: node.colSpan, rowSpan: node.rowSpan });
-  return [copy];
-}
-
-function fromHtml(html) {
-  const template = element("template", { innerHTML: html }); // its content is in a document that loads nothing
-  const shown = element("div", { className: "html", tabIndex: 0 });
-  for (const node of Array.from(template.content.childNodes).flatMap((child) => rebuilt(child))) shown.append(node);
-  return shown.textContent.trim() ? shown : null;
-}
+const text = (content, className) => element("pre", { className, tabIndex: 0 }, content);
 
 // In an <img>, an SVG runs no script and loads nothing. A PNG beside a GIF or a JPEG is only a copy of it.
 function picture(data) {
@@ -42,34 +24,94 @@ function picture(data) {
   return element("img", { alt, src: `data:image/svg+xml,${encodeURIComponent(data["image/svg+xml"].toWellFormed())}` });
 }
 
-function text(content, className) {
-  return element("pre", { className }, String(content).replace(COLOUR_CODES, "").slice(-MAX_TEXT));
+function figure(given) {
+  if (!Array.isArray(given?.data)) return null;
+  if (given.data.some((trace) => MAPS.test(trace?.type))) {
+    return quiet("This map would fetch its tiles or borders, so the console does not draw it. Open it in JupyterLab.");
+  }
+  const { frame: shown } = frame("figure.html", "A plotly figure", given);
+  shown.height = Math.min(Math.max(Number(given.layout?.height) || 420, 150), 1600);
+  return shown;
 }
 
-export function result({ data }) {
-  if ("application/vnd.plotly.v1+json" in data) {
-    return text("The console does not draw plotly figures. Use matplotlib, or open this in JupyterLab.", "quiet");
+// A branch is drawn when it is first opened.
+function tree(value, label = "", depth = 0) {
+  const key = label && element("span", { className: "quiet" }, `${label}: `);
+  if (value === null || typeof value !== "object") return element("div", {}, key, bounded(JSON.stringify(value)));
+  const entries = Object.entries(value);
+  const summary = element("summary", {}, key, count(entries.length, Array.isArray(value) ? "item" : "key"));
+  const branch = element("details", { open: depth === 0 }, summary);
+  const grow = () => {
+    branch.ontoggle = null;
+    branch.append(...entries.slice(0, MAX_BRANCHES).map(([name, inner]) => tree(inner, name, depth + 1)));
+    if (entries.length > MAX_BRANCHES) branch.append(quiet(`[${entries.length - MAX_BRANCHES} more were cut]`));
+  };
+  if (depth === 0) grow();
+  else branch.ontoggle = grow;
+  return branch;
+}
+
+// Only to look at, which is enough for progress bars.
+function widget(id, widgets, budget) {
+  const state = widgets.get(id);
+  if (!state || budget.left-- <= 0 || state._model_name === "OutputModel") return null;
+  if (Array.isArray(state.children)) {
+    const parts = state.children.map((child) => widget(String(child).replace("IPY_MODEL_", ""), widgets, budget));
+    return element("div", { className: state._model_name === "HBoxModel" ? "row" : "" }, parts);
   }
-  const html = data["text/html"];
+  const [label, value] = [String(state.description ?? ""), state.value ?? ""];
+  if (/Progress/.test(state._model_name)) {
+    const [done, whole] = [value - state.min || 0, state.max - state.min || 1];
+    return element("label", { className: "row" }, label, element("progress", { value: done, max: whole }));
+  }
+  if (/^(HTML|Label)/.test(state._model_name)) return element("div", {}, label, fromHtml(String(value)));
+  return quiet(`${label} ${value} [a widget, which works only in JupyterLab]`.trim());
+}
+
+export function drawWidget(shown, { data }, widgets) {
+  fill(shown, widget(data[WIDGET]?.model_id, widgets, { left: MAX_WIDGET_PARTS }));
+  return shown;
+}
+
+function markup(data) {
+  const readers = { "text/html": fromHtml, "text/markdown": fromMarkdown, "text/latex": fromLatex };
+  for (const [kind, read] of Object.entries(readers).filter(([kind]) => typeof data[kind] === "string")) {
+    if (data[kind].length > MAX_SOURCE[kind]) {
+      const note = quiet(`[${bytes(data[kind].length)} of ${kind} was cut; this is its plain form]`);
+      return element("div", {}, note, text(bounded(data["text/plain"] ?? data[kind]), "value"));
+    }
+    const shown = read(data[kind]);
+    if (shown) return shown;
+  }
+  return null;
+}
+
+function display(output, widgets) {
+  const { data } = output;
+  if (widgets.has(data[WIDGET]?.model_id)) return drawWidget(element("div", { className: "widget" }), output, widgets);
   return (
+    figure(data["application/vnd.plotly.v1+json"]) ??
     picture(data) ??
-    (typeof html === "string" && html.length < MAX_HTML ? fromHtml(html) : null) ??
-    text(data["text/plain"] ?? Object.keys(data).join(", "), "value")
+    markup(data) ??
+    ("application/json" in data ? element("div", { className: "json" }, tree(data["application/json"])) : null) ??
+    text(bounded(data["text/plain"] ?? `[${Object.keys(data).join(", ")}]`), "value")
   );
 }
 
-export function failure({ name, value, traceback = [] }) {
-  const summary = value ? `${name}: ${value}` : name;
-  const trace = traceback.join("\n").replace(/^-+\n/, "");
-  return text(trace.includes(summary) ? trace : `${trace}\n${summary}`.trim(), "traceback");
+// Its message, what the sandbox has to say about it, and only then the frames.
+function failure({ ename, evalue, traceback }) {
+  const lines = traceback.map(withoutColours).filter((line) => !/^-+$/.test(line));
+  const [notes, frames] = [true, false].map((wanted) => lines.filter((line) => line.startsWith("warmcell: ") === wanted));
+  const trace = element("details", { open: true }, element("summary", {}, "Traceback"), text(bounded(frames.join("\n"))));
+  const message = text(bounded([evalue ? `${ename}: ${evalue}` : ename, ...notes].join("\n")), "message");
+  return element("div", { className: "failure" }, message, frames.length > 1 || frames[0]?.includes("\n") ? trace : null);
 }
 
-// Joins a stream's pieces, as a terminal would: a carriage return starts its line again.
-export function stream(container, name, piece) {
-  const last = container.lastElementChild;
-  const joined = (last?.className === name ? last.textContent : "") + piece;
-  const lines = joined.slice(-MAX_TEXT).split("\n");
-  const shown = text(lines.map((line) => line.slice(line.slice(0, -1).lastIndexOf("\r") + 1)).join("\n"), name);
-  if (last?.className === name) last.replaceWith(shown);
-  else container.append(shown);
+export function draw(output, widgets) {
+  if (output.type === "stream") return text(textOf(output.screen), output.name);
+  try {
+    return output.type === "error" ? failure(output) : display(output, widgets);
+  } catch (error) {
+    return quiet(`[this output cannot be shown: ${error.message}]`);
+  }
 }

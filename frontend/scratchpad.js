@@ -1,18 +1,25 @@
-// The editor, and each kernel's cells. They last as long as the tab.
+// The editor, and the cells of the chosen kernel.
 
 import * as api from "./api.js";
-import { $, duration, element, onPress } from "./dom.js";
-import * as outputs from "./outputs.js";
+import { CellView } from "./cell.js";
+import { $, onPress } from "./dom.js";
+import { Pad } from "./pad.js";
 
-const MAX_OUTPUTS = 200;
+const REDRAW_MS = 60;
 
 export class Scratchpad {
-  #histories = new Map();
-  #id = null;
+  #pads = new Map(); // promises, by kernel
+  #views = new Map(); // of the cells that are shown
+  #stale = new Set();
+  #timer = null;
+  #wanted = null;
+  #isKernelBusy = false;
+  pad = null;
 
-  constructor(afterCell) {
-    this.afterCell = afterCell;
-    const submit = () => void this.#submit();
+  constructor(storage, afterCell) {
+    Object.assign(this, { storage, afterCell });
+    const submit = () => this.#submit();
+    const isInLines = (editor) => editor.getCursor("from").line !== editor.getCursor("to").line;
     this.editor = CodeMirror($("#editor"), {
       mode: "python",
       theme: "warm",
@@ -26,74 +33,97 @@ export class Scratchpad {
         "Shift-Enter": submit,
         "Ctrl-Enter": submit,
         "Cmd-Enter": submit,
-        Tab: "indentMore",
-        "Shift-Tab": "indentLess",
+        Tab: (editor) => (editor.getValue() ? editor.execCommand("indentMore") : $("#run").focus()),
+        "Shift-Tab": (editor) => (isInLines(editor) ? editor.execCommand("indentLess") : CodeMirror.Pass),
         Esc: () => $("#run").focus(),
       },
     });
+    delete CodeMirror.keyMap.basic["Shift-Tab"]; // so that it moves the focus
+    this.editor.on("changes", () => this.pad?.setDraft(this.editor.getValue()));
     $("#run").onclick = submit;
-    onPress($("#interrupt"), () => api.post(["kernels", this.#id, "interrupt"]));
+    $("#elsewhere button").onclick = () => this.show(this.#wanted, { afresh: true });
+    onPress($("#interrupt"), () => {
+      this.pad.cancelUnsent();
+      return api.post(["kernels", this.pad.kernel, "interrupt"]);
+    });
   }
 
-  show(id) {
-    this.#id = id;
-    $("#cells").replaceChildren(this.#history(id));
+  async show(id, { afresh = false } = {}) {
+    this.pad?.setShown(false);
+    [this.#wanted, this.pad] = [id, null];
+    this.#views.clear();
+    this.#redraw();
+    if (!id) return;
+    if (afresh || !this.#pads.has(id)) this.#pads.set(id, Pad.open(this.storage, id));
+    const pad = await this.#pads.get(id);
+    if (id !== this.#wanted) return;
+    this.editor.swapDoc(CodeMirror.Doc(pad.draft, "python")); // with no history of another kernel's
+    this.pad = pad;
+    pad.onChange = (cell) => pad === this.pad && this.#redrawSoon(cell);
+    pad.setShown(true);
+    this.#redraw();
     this.editor.refresh();
   }
 
-  keepOnly(ids) {
-    for (const id of this.#histories.keys()) if (!ids.includes(id)) this.#histories.delete(id);
+  // Another client's cell can be interrupted too.
+  setKernelBusy(isBusy) {
+    this.#isKernelBusy = isBusy;
+    this.#showInterrupt();
   }
 
-  async run(code) {
-    const id = this.#id;
-    const source = element("div");
-    const status = element("span", { className: "quiet" }, "Running…");
-    const output = element("div", { className: "output", role: "log" });
-    const edit = element("button", { className: "plain", onclick: () => this.#edit(code) }, "Edit");
-    const footer = element("footer", { className: "row" }, status, edit);
-    const cell = element("article", { className: "cell", ariaBusy: "true" }, source, output, footer);
-    this.#history(id).append(cell);
-    CodeMirror(source, { value: code, mode: "python", theme: "warm", readOnly: "nocursor", lineWrapping: true });
-
-    const start = performance.now();
-    let ending = "The connection was lost";
-    try {
-      for await (const event of api.execute(id, code)) {
-        const following = $(".composer").getBoundingClientRect().top < innerHeight;
-        if (event.type === "stdout" || event.type === "stderr") outputs.stream(output, event.type, event.text);
-        else if (event.type === "result") output.append(outputs.result(event));
-        else if (event.type === "execution") {
-          if (event.error) output.append(outputs.failure(event.error));
-          ending = `[${event.execution_count ?? " "}] ${duration((performance.now() - start) / 1000)}`;
-        }
-        if (output.childElementCount > MAX_OUTPUTS) output.firstElementChild.remove();
-        if (following && cell.isConnected) $(".composer").scrollIntoView({ block: "nearest" });
-      }
-    } catch (error) {
-      output.append(outputs.failure({ name: "The cell did not finish", value: error.message }));
-      ending = "";
-    }
-    status.textContent = ending;
-    cell.ariaBusy = null;
-    this.afterCell(id);
+  abandon(isGone) {
+    for (const [id, pad] of this.#pads) if (isGone(id)) pad.then((opened) => opened.abandon());
   }
 
   #submit() {
     const code = this.editor.getValue();
-    if (!code.trim()) return this.editor.focus();
-    this.editor.setValue("");
-    return this.run(code);
+    if (code.trim() && this.pad && !this.pad.isElsewhere) {
+      this.editor.setValue("");
+      this.pad.run(code);
+      this.#redraw();
+    }
+    this.editor.focus();
   }
 
   #edit(code) {
-    this.editor.setValue(code);
+    const draft = this.editor.getValue();
+    if (code) this.editor.setValue(draft.trim() && draft !== code ? `${draft}\n${code}` : code);
     this.editor.focus();
     this.editor.execCommand("goDocEnd");
   }
 
-  #history(id) {
-    if (!this.#histories.has(id)) this.#histories.set(id, element("div"));
-    return this.#histories.get(id);
+  #redrawSoon(cell) {
+    this.#stale.add(cell);
+    this.#timer ??= setTimeout(() => this.#redraw(), REDRAW_MS);
+  }
+
+  #redraw() {
+    clearTimeout(this.#timer);
+    const [stale, cells, composer] = [this.#stale, new Set(this.pad?.cells), $(".composer")];
+    const { top, bottom } = composer.getBoundingClientRect();
+    const isFollowing = stale.size && top > 0 && bottom <= innerHeight + 1;
+    [this.#timer, this.#stale] = [null, new Set()];
+    if (!this.#views.size) $("#cells").replaceChildren();
+    for (const [cell, view] of this.#views) {
+      if (!cells.has(cell) && this.#views.delete(cell)) view.element.remove();
+      else if (stale.has(cell)) view.update();
+      if (stale.has(undefined)) view.updateWidgets();
+    }
+    for (const cell of cells) {
+      if (this.#views.has(cell)) continue;
+      this.#views.set(cell, new CellView(this.pad, cell, (code) => this.#edit(code)));
+      $("#cells").append(this.#views.get(cell).element);
+    }
+    $("#elsewhere").hidden = !this.pad?.isElsewhere;
+    composer.classList.toggle("away", !!this.pad?.isElsewhere);
+    this.#showInterrupt();
+    if (isFollowing) composer.scrollIntoView({ block: "nearest" });
+    if (stale.size && !this.pad?.isBusy) this.afterCell();
+  }
+
+  #showInterrupt() {
+    const [button, isNeeded] = [$("#interrupt"), this.pad?.isBusy || this.#isKernelBusy];
+    if (!isNeeded && document.activeElement === button) $("#run").focus();
+    button.hidden = !isNeeded;
   }
 }

@@ -7,6 +7,7 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import socket
 import socketserver
 import ssl
@@ -20,7 +21,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from helpers import wait_for
+from helpers import ROOT, wait_for
 
 CSV = b"city,people\nOslo,700000\nBergen,290000\n"
 
@@ -160,3 +161,25 @@ def postgresql(folder):
             yield port
         finally:
             server.terminate()
+
+
+@contextlib.contextmanager
+def nginx(folder, upstream):
+    """With the `location` from the manual."""
+    (folder := folder / "nginx").mkdir()  # as root, it gives this folder away
+    location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    port = free_port()
+    paths = "".join(
+        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {paths}"
+        f"server {{ listen 127.0.0.1:{port}; {location.replace('http://127.0.0.1:8888', upstream)} }} }}"
+    )
+    program = Path(sys.prefix, "nginx/usr/sbin/nginx")
+    with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
+        try:
+            wait_for(lambda: (folder / "pid").exists() or process.poll())
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()

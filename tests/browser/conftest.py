@@ -19,10 +19,19 @@ def page(request, tmp_path):
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost",
         ]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
-        opened = browser.new_page(viewport={"width": 1280, "height": 820})
+        opened = browser.new_context(viewport={"width": 1280, "height": 820}).new_page()
         opened.set_default_timeout(DEADLINE * 1000)
         folder = Path(os.environ.get("SCREENSHOTS", tmp_path))
         opened.shoot = lambda name: opened.screenshot(path=folder / f"{name}.png")
         yield opened
         opened.shoot(request.node.name)
         browser.close()
+
+
+@pytest.fixture
+def errors(page):
+    """A test that has this fails if a script of the page's does."""
+    found = []
+    page.on("pageerror", lambda error: found.append(error))
+    yield found
+    assert found == []

@@ -5,33 +5,10 @@ import socket
 from pathlib import Path
 
 import pytest
+from consoles import enter, looks, press, run
 from playwright.sync_api import expect
 
 from gateways import Gateway
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def enter(page, code):
-    page.locator(".composer .CodeMirror").click()
-    page.keyboard.insert_text(code)
-    page.keyboard.press("Shift+Enter")
-    return page.locator(".cell").last
-
-
-def run(page, code):
-    expect((cell := enter(page, code)).locator("footer")).to_contain_text("[")
-    return cell.locator(".output")
-
-
-@pytest.fixture
-def errors(page):
-    found = []
-    page.on("pageerror", lambda error: found.append(error))
-    yield found
-    assert found == []
 
 
 def test_from_signing_in_to_stopping(page, gateway, errors):
@@ -49,8 +26,10 @@ def test_from_signing_in_to_stopping(page, gateway, errors):
     press(page, "Run an example")
     expect(page.get_by_role("img", name="A line chart. Daily sales")).to_have_js_property("complete", True)
     state, facts = page.locator("#kernel-name .state"), page.locator("#facts")
-    for fact in (gateway.http.get("/api/kernels").json()[0]["warmcell"]["backend"], "MiB", "Sleeps in"):
+    for fact in ("MiB", "Sleeps in"):
         expect(facts).to_contain_text(fact)
+    is_vm = gateway.http.get("/api/kernels").json()[0]["warmcell"]["backend"] != "gvisor"
+    assert ("VM" in page.locator("body").text_content()) == is_vm
 
     with page.expect_download() as download:
         page.get_by_title("Download sales.csv").click()
@@ -69,24 +48,20 @@ def test_from_signing_in_to_stopping(page, gateway, errors):
     expect(cell.locator(".output")).to_have_text("so far")
     press(page, "Interrupt")
     expect(cell).to_contain_text("KeyboardInterrupt")
-    page.emulate_media(color_scheme="dark")
-    page.shoot("dark")
-    page.emulate_media(color_scheme="light")
     press(page, "Suspend")
     expect(state).to_have_text("suspended")
 
-    page.locator("#kernels button").first.press("Enter")
+    expect(page.locator("#kernels a").first).to_contain_text("fork of")
+    page.locator("#kernels a").last.press("Enter")
     expect(state).to_have_text("idle")
     press(page, "Suspend")
     expect(page.get_by_role("button", name="Resume")).to_be_focused()
     page.keyboard.press("Enter")
     expect(state).to_have_text("idle")
     expect(facts).not_to_contain_text("Resumed in–")
-    page.shoot("console")
-    page.set_viewport_size({"width": 375, "height": 1100})
-    assert page.evaluate("document.documentElement.scrollWidth") == 375
-    page.shoot("narrow")
+    looks(page, "console")
     for left in (1, 0):
+        page.locator("#kernels a").first.click()
         press(page, "Stop")
         press(page, "Stop it")
         expect(page.locator("#kernels li")).to_have_count(left)
@@ -105,13 +80,15 @@ def test_a_guests_output_neither_runs_nor_fetches(page, gateway, errors, with_po
         route.fulfill(response=answer, headers={"content-type": "text/html"})
 
     if not with_policy:
-        page.route(f"{gateway.url}/", weaken)
+        for path in ("", "static/figure.html"):
+            page.route(f"{gateway.url}/{path}", weaken)
     with socket.create_server(("127.0.0.1", 0)) as listener, gateway.kernel() as kernel:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         script = "top.ran = 1"
         html = f"""<b onclick="{script}" style="background: url({url})">kept</b><script>{script}</script>
             <img src="{url}" onerror="{script}"><link rel="preconnect" href="{url}">
-            <style>@import "{url}";</style>
+            <style>@import "{url}"; b {{ background-image: url({url}) }} @font-face {{ src: url({url}) }}
+            #i {{ background-image: linear-gradient(red, red), image-set("{url}" 1x) }}</style><i id="i">i</i>
             <iframe src="{url}"></iframe><meta http-equiv="refresh" content="0; {url}">
             <video poster="{url}"></video>
             <form><input name="childNodes"></form><a href="javascript:{script}">link</a>
@@ -125,10 +102,32 @@ def test_a_guests_output_neither_runs_nor_fetches(page, gateway, errors, with_po
         )
         shown.get_by_text("kept").click()
         expect(shown.locator("img")).to_have_js_property("naturalWidth", 9)
+        link = f'<a href="{url}" target="_self">title</a>'
+        figure = {
+            "data": [{"type": "image", "source": url}],
+            "layout": {"title": {"text": link}, "images": [{"source": url}]},
+        }
+        forms = [
+            {
+                "text/markdown": f"![a]({url}) [b](javascript:{script}) $\\href{{{url}}}{{c}}$ {html}"
+            },
+            {"text/latex": f"$\\includegraphics{{{url}}}$"},
+            {"application/vnd.plotly.v1+json": figure},
+            {"application/vnd.plotly.v1+json": {"data": [{"type": "scattermap"}]}},
+            {"application/javascript": script},
+        ]
+        shown = run(page, f"for form in {forms}: display(form, raw=True)")
+        shown.frame_locator("iframe").get_by_text("title").click(force=True)
+        expect(shown).to_contain_text("the console does not draw it")
+        expect(shown.locator("a, img, [href], [src]:not(iframe)")).to_have_count(0)
+        assert page.frames[1].evaluate("[origin, document.querySelectorAll('a[*|href]').length]") == [
+            "null",
+            0,
+        ]
         expect(run(page, f"print({html!r})")).to_contain_text("<script>")
         with page.expect_download():
             page.locator("#files button").click()
-        assert (page.evaluate("top.ran"), page.url) == (None, f"{gateway.url}/")
+        assert (page.evaluate("top.ran"), page.url) == (None, f"{gateway.url}/#kernel={kernel[13:]}")
         assert select.select([listener], [], [], 0)[0] == []
         if with_policy:
             blocked = "new Promise(done => { onsecuritypolicyviolation = done; new Image().src = url })"

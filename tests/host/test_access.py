@@ -21,6 +21,8 @@ TABLE = {
     ("GET", "/api"): "public",
     ("GET", "/api/openapi.json"): "public",
     ("GET", "/metrics"): (403, 403, 200, 403, 403),
+    ("GET", "/api/caller"): (200, 200, 200, 200, 200),
+    ("GET", "/api/usage"): (403, 403, 200, 403, 403),
     ("GET", "/api/workers"): (403, 403, 200, 403, 403),
     ("GET", "/api/kernelspecs"): (200, 200, 200, 200, 200),
     ("GET", "/api/kernelspecs/{name}"): (200, 200, 200, 200, 200),
@@ -72,6 +74,7 @@ TABLE = {
     ("GET", f"{K}/file"): (200, 404, 200, 200, 404),
     ("PUT", f"{K}/file"): (204, 404, 204, 204, 404),
     ("DELETE", f"{K}/file"): (204, 404, 204, 204, 404),
+    ("GET", f"{K}/glance"): (200, 404, 200, 200, 404),
     ("GET", f"{K}/stat"): (200, 404, 200, 200, 404),
     ("POST", f"{K}/mkdir"): (204, 404, 204, 204, 404),
     ("POST", f"{K}/move"): (204, 404, 204, 204, 404),
@@ -116,6 +119,8 @@ def attach(ada, path):
     kernel = K.format(id=session["kernel"]["id"])
     if path.endswith(("/file", "/stat")):
         path += "?path=f"
+    if path.endswith("/glance"):
+        path += "?path="
     if path.endswith(("{path}", "path=f", "/move")):
         ada.http.put(f"{kernel}/files/f", content=b"x")
     if "checkpoints/" in path:

@@ -1,13 +1,7 @@
 """Browsers, TLS and proxies."""
 
-import contextlib
 import json
-import re
-import socket
 import ssl
-import subprocess
-import sys
-from pathlib import Path
 
 import httpx
 import pytest
@@ -16,7 +10,8 @@ from websockets.exceptions import InvalidStatus
 
 import fake as fake_backend
 from gateways import Server
-from helpers import ROOT, wait_for, warmcell
+from helpers import warmcell
+from listeners import nginx
 from mcp_servers import mcp_client, mcp_server
 
 APP = "https://app.example.com"
@@ -80,29 +75,6 @@ def test_tls(serve, tmp_path):
         assert "CERTIFICATE_VERIFY_FAILED" in warmcell("list", env=env).stderr
         assert kernel[13:] in warmcell("list", env={**env, "SSL_CERT_FILE": str(tmp_path / "ca.pem")}).stdout
     assert "must name a certificate" in warmcell("serve", "--tls-cert", tmp_path / "ca.pem").stderr
-
-
-@contextlib.contextmanager
-def nginx(folder, upstream):
-    """With the `location` from the manual."""
-    (folder := folder / "nginx").mkdir()  # as root, it gives this folder away
-    location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    paths = "".join(
-        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (folder / "nginx.conf").write_text(
-        f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {paths}"
-        f"server {{ listen 127.0.0.1:{port}; {location.replace('http://127.0.0.1:8888', upstream)} }} }}"
-    )
-    program = Path(sys.prefix, "nginx/usr/sbin/nginx")
-    with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:
-        try:
-            wait_for(lambda: (folder / "pid").exists() or process.poll())
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 def test_a_base_path_behind_nginx(serve, tmp_path):

@@ -119,7 +119,7 @@ async def _give_data_keys(managed: ManagedKernel) -> None:
             return snapshot
         old = SnapshotFile(
             snapshot.path(folder),
-            lambda purpose: hostkey.derive_all(home, purpose)[-1],
+            functools.partial(hostkey.derive_own, home),
             record.id,
             snapshot.template,
             snapshot.salt,

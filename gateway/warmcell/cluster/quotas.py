@@ -17,6 +17,7 @@ from warmcell.cluster.postgres import Postgres, ask
 from warmcell.errors import LimitExceeded, WarmcellError
 from warmcell.manager.admission import Admission, Reservation, check_counts, refusal
 from warmcell.manager.managed import ManagedKernel
+from warmcell.protocol.callers import Use
 from warmcell.settings import Settings
 from warmcell.storage.schema import Run
 
@@ -31,6 +32,14 @@ _AT_REST = """(SELECT coalesce(sum(stored_mib), 0) FROM (
     UNION ALL SELECT stored_mib FROM trees, asked
         WHERE owner = who AND EXISTS (SELECT FROM needs WHERE tree = id)
 ) AS parts)"""
+_BY_OWNER = """SELECT owner, sum(kernels)::bigint, count(*) FILTER (WHERE memory > 0),
+    sum(memory)::bigint, sum(stored)
+FROM (
+    SELECT owner, 1, vm_memory_mib * held, stored_mib + vm_stored_mib * held
+        FROM placements, LATERAL (SELECT (holder IS NOT NULL)::int AS held) AS _
+    UNION ALL SELECT owner, 0, 0, stored_mib FROM reservations
+    UNION ALL SELECT owner, 0, 0, stored_mib FROM trees WHERE EXISTS (SELECT FROM needs WHERE tree = id)
+) AS parts (owner, kernels, memory, stored) WHERE owner <> '' GROUP BY owner"""
 
 
 class Crowded(LimitExceeded):
@@ -124,6 +133,9 @@ class Quotas(Admission):
                 self._stores.remove(id)
                 with contextlib.suppress(WarmcellError):  # then `tidy` will
                     await ask(self._database.run, "DELETE FROM reservations WHERE id = ?", id)
+
+    async def use_by_owner(self) -> dict[str, Use]:
+        return {owner: Use(*amounts) for owner, *amounts in await ask(self._database.run, _BY_OWNER)}
 
     async def tidy(self) -> None:
         """Drop the reservations that an outage or a crash has left in this worker's name."""

@@ -20,6 +20,7 @@ from warmcell.service.local.handle import LocalHandle
 from warmcell.service.local.scope import Scope, no_such_kernel
 from warmcell.service.local.service import LocalService
 from warmcell.settings import Settings
+from warmcell.workspace import Entry
 
 _POLL_INTERVAL = 0.05
 
@@ -59,6 +60,9 @@ class ClusterService(LocalService):
         if id in self._host.kernels:
             return self._live_model(self.find(id)[1])
         return (await self._row(id)).describe()
+
+    def holds(self, id: str) -> bool:
+        return id in self._host.kernels
 
     def model_of(self, row: Row) -> KernelModel:
         managed = self._host.get(row.kernel)
@@ -102,6 +106,9 @@ class ClusterHandle(LocalHandle):
 
     async def describe(self) -> KernelModel:
         return await self._service.describe(self.id)
+
+    async def glance(self, path: str) -> list[Entry] | None:
+        return await super().glance(path) if self._service.holds(self.id) else None
 
     async def restart(self) -> None:
         await super().restart()

@@ -18,7 +18,10 @@ PACKAGES = (
     "coreutils",
     "e2fsprogs",
     "erofs-utils",
-    "libjs-codemirror",  # the console's editor
+    "libjs-codemirror",  # these four are for the console
+    "libjs-katex",
+    "libjs-marked",
+    "libjs-xterm",
     "linux-image-cloud-amd64",
     "qemu-system-x86",
     "runsc",

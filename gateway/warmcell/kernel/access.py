@@ -44,11 +44,15 @@ class KernelAccess(KernelStatus, abc.ABC):
             await self.call(calls.Signal(number=int(number)))
 
     async def cpu_seconds(self) -> float:
-        """What the user's processes have used. Asking neither wakes the kernel nor counts as use."""
+        """What the user's processes have used."""
+        return await self.call_if_running(calls.CpuSeconds()) or 0
+
+    async def call_if_running(self, request: Call[T]) -> T | None:
+        """Ask its agent. That neither wakes the kernel nor counts as use."""
         async with self.held():
             if self._state is not State.RUNNING:
-                return 0
-        return await self._process.link.call(calls.CpuSeconds())
+                return None
+        return await self._process.link.call(request)
 
     async def call(self, request: Call[T]) -> T:
         """Wake the kernel, and ask its agent."""

@@ -68,6 +68,16 @@ async def entries(kernel: Kernel, path: str) -> list[Entry]:
     raise LimitExceeded(f"{path!r} has more than {MAX_ENTRIES} entries; list it from a cell")
 
 
+async def glance(kernel: Kernel, path: str) -> list[Entry] | None:
+    """One page of `entries`, if it is running. Asking neither wakes it nor keeps it awake."""
+    path = workspace.normal(path, root=True)
+    if isabs(path):
+        raise InvalidInput(f"{path!r} is not in /workspace")
+    with _about(path):
+        page = await kernel.call_if_running(calls.ListFiles(path=path, after=""))
+    return None if page is None else [Entry(**info) for info in page]
+
+
 async def stat(kernel: Kernel, path: str, *, follow_links: bool) -> Entry:
     path = workspace.normal(path, root=True)
     return Entry(**await _call(kernel, path, calls.StatPath(path=path, follow_links=follow_links)))

@@ -14,6 +14,7 @@ from warmcell_guest.shared.wire import Lane
 
 MAX_INBOX = 4 * MIB
 MAX_REPLAY = 16 * MIB
+MAX_TAIL = MIB  # of what a client has taken, and may ask for again
 TIMEOUT = 60.0  # seconds that a client with a full inbox may go without reading anything
 BYSTANDER_TIMEOUT = 10.0  # the same, when what it holds up is another client's request
 
@@ -37,6 +38,8 @@ class Subscriber:
         self.changed_at = time.monotonic()  # when it last came, left or was given a message
         self._away = False
         self._inbox: deque[Message] = deque()
+        self._tail: deque[Message] | None = None
+        self._tail_bytes = 0
         self._read_at = self._full_at = 0.0
         self.changes = aio.Notifier()
 
@@ -62,9 +65,22 @@ class Subscriber:
     def take(self) -> Message:
         message = self._inbox.popleft()
         self._count(message, -1)
+        if self._tail is not None:
+            self._tail.append(message)
+            self._tail_bytes += message.size + _OVERHEAD
+            while self._tail_bytes > MAX_TAIL:
+                self._tail_bytes -= self._tail.popleft().size + _OVERHEAD
         self.note_progress()
         self.changes.notify()
         return message
+
+    def go_on_after(self, message_id: str) -> None:
+        """Skip what the client has. From now on, what it has lately taken returns when it goes away."""
+        had = next((place for place, message in enumerate(self._inbox, 1) if message.id == message_id), 0)
+        for _ in range(had):
+            self.take()
+            self.missed = 0
+        self._tail, self._tail_bytes = deque(), 0
 
     def note_progress(self) -> None:
         """Note that the client has read something, if only a part of a large message."""
@@ -75,6 +91,10 @@ class Subscriber:
         self._away = away
         self.changed_at = self._full_at = time.monotonic()
         if away:
+            for message in reversed(self._tail or ()):
+                self._inbox.appendleft(message)
+                self._count(message, +1)
+            self._tail = None
             self.trim(MAX_REPLAY)
         self.changes.notify()
 
@@ -92,6 +112,7 @@ class Subscriber:
     def drop(self, reason: str) -> None:
         """Close it, and free its inbox."""
         self.close(reason)
+        self._tail = None
         self.trim(0)
 
     def put(self, message: Message) -> None:

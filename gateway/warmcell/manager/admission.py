@@ -7,6 +7,7 @@ Room is made by suspending whichever kernel has been idle the longest.
 """
 
 import asyncio
+import collections
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
@@ -20,6 +21,7 @@ from warmcell.image.template import Template
 from warmcell.kernel.lifecycle import State
 from warmcell.manager import housekeeping
 from warmcell.manager.start_queue import StartQueue
+from warmcell.protocol.callers import Use
 from warmcell.protocol.workers import Occupancy
 from warmcell.settings import Settings
 
@@ -153,6 +155,15 @@ class Admission:
                 if id not in counted:
                     counted.add(id)
                     yield Reservation(managed.record.owner, stored_mib=size / MIB)
+
+    async def use_by_owner(self) -> dict[str, Use]:
+        found = collections.defaultdict[str, Use](Use)
+        for managed in self._kernels:
+            found[managed.record.owner].kernels += 1
+        for held in self._held(None, with_vms=True, with_files=True):
+            found[held.owner].add(0, *held[1:])
+        found.pop("", None)  # spares make way
+        return found
 
     def _has_neighbours(self, owner: str) -> bool:
         return any(reservation.owner not in (owner, "") for reservation in self.reservations.values())

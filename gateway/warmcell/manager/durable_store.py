@@ -80,7 +80,7 @@ class DurableStore(Store):
     def unseal(self, record: Record) -> tuple[DataKey, dict[str, str]]:
         """A kernel's data key and its `env`. A record of release e38898d is given a key."""
         key = DataKey.unwrap(self._home, record.id, record.key) if record.key else DataKey(record.id)
-        env_key = key.derive(b"env") if record.key else hostkey.derive(self._home, b"env")
+        env_key = key.derive(b"env") if record.key else hostkey.derive_own(self._home, b"env")
         plain = keys.unseal(env_key, record.env, record.id, "`env`") if record.env else b"{}"
         env = msgspec.json.decode(plain, type=dict[str, str])
         if not record.key:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import http
 import logging
+import urllib.parse
 from collections.abc import Awaitable, Coroutine
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -35,6 +36,7 @@ RETRY_AFTER = 2
 
 UNLIMITED = 1 << 62
 _AUDITED_PARTS = ("path", "name", "process")
+_TOKEN_PROTOCOL = "v1.token.websocket.jupyter.org."
 _HUNG_UP = 499, "Client Closed Request"  # as nginx logs it
 
 
@@ -283,7 +285,10 @@ class Handler(web.RequestHandler):
     async def identify(self) -> Token:
         scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
         offers = [credentials.strip()] if scheme.lower() in ("token", "bearer") else []
-        # A browser's WebSocket has no headers.
+        # A browser's WebSocket has no other header.
+        protocols = map(str.strip, self.request.headers.get("Sec-WebSocket-Protocol", "").split(","))
+        tokens = [one.removeprefix(_TOKEN_PROTOCOL) for one in protocols if one.startswith(_TOKEN_PROTOCOL)]
+        offers += map(urllib.parse.unquote, tokens[:1])
         offers += [
             offer.decode(errors="replace") for offer in self.request.query_arguments.get("token", [])[:1]
         ]

@@ -37,6 +37,8 @@ class Socket(WebSocketRoute):
         self.require_upgrade()
         session = self.get_query_argument("session_id", "")[:_MAX_SESSION]
         self._channels = await self.kernel.connect(session)
+        if (last := self.get_query_argument("after", None)) is not None:
+            self._channels.go_on_after(last)
         self.pins.close()  # a drain need not wait for a client that can connect again
         try:
             await super().get(id=id)  # returns when the connection has ended

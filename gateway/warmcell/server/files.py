@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from warmcell import models, workspace
 from warmcell.errors import InvalidInput
 from warmcell.server.base import Handler
-from warmcell.server.operations import Access, operation
+from warmcell.server.operations import Access, Place, operation
 from warmcell.server.streaming import BYTES, ByteSink, Receiving, Sending
 from warmcell.workspace import ByteRange, Change, Download, Entry
 
@@ -137,6 +137,18 @@ class AnyFile(FileRoute):
     async def delete(self, id: str) -> None:
         await self.kernel.remove_file(self.named_path())
         self.reply()
+
+
+class Glance(Handler):
+    @operation(
+        "List the start of a folder in /workspace, without waking the kernel or keeping it awake",
+        Access.KERNEL,
+        list[Entry] | None,
+        query=models.PathQuery,
+        place=Place.HOLDER_IF_ANY,
+    )
+    async def get(self, id: str) -> None:
+        self.reply(await self.kernel.glance(path_in_query(self)))
 
 
 class Stat(Handler):

@@ -6,12 +6,18 @@ import functools
 from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from warmcell.bundle.records import Record
 from warmcell.doors.connection import Connection
+from warmcell.errors import WarmcellError
+from warmcell.image import images
+from warmcell.manager import sizes
 from warmcell.manager.backlog import Backlog
 from warmcell.manager.durable_host import DurableHost, open_host
 from warmcell.manager.host import HostKernels
 from warmcell.manager.observer import Observer
+from warmcell.protocol.callers import CallerModel, UsageModel, Use
 from warmcell.server.audit_log import Audit
 from warmcell.server.callers import Callers
 from warmcell.server.inflight import InFlight
@@ -61,6 +67,23 @@ class Gateway:
 
         assert self.worker is not None
         return await sessions.kernel_of(self.worker.host.cluster.database, id)
+
+    def describe(self, caller: Token) -> CallerModel:
+        offered = {}
+        for name, image in images.kernelspecs(self.settings).items():
+            with contextlib.suppress(WarmcellError):  # one damaged recipe must not hide the other images
+                offered[name] = list(map(dataclasses.asdict, sizes.offered(self.settings, image)))
+        return CallerModel(caller.owner, caller.admin, caller.kernel, offered)
+
+    async def usage(self) -> UsageModel:
+        limits, owner_limits = (
+            Use(*(getattr(self.settings, prefix + field) for field in Use.__struct_fields__))
+            for prefix in ("max_", "owner_max_")
+        )
+        owners, total = await self._host.admission.use_by_owner(), Use()
+        for use in owners.values():
+            total.add(*msgspec.structs.astuple(use))
+        return UsageModel(total, Use(limits.kernels) if self.worker else limits, dict(owners), owner_limits)
 
     def scrape(self) -> bytes:
         return self.metrics.scrape(self._host, self._backlog)

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from warmcell.errors import Unavailable
+from warmcell.protocol.callers import CallerModel, UsageModel
 from warmcell.protocol.workers import WorkerModel
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
@@ -34,6 +35,18 @@ class Readiness(Handler):
                 "this worker is stopping, or has lost touch with the cluster's database", "ready"
             )
         self.reply({"status": "ok"})
+
+
+class Caller(Handler):
+    @operation("Say whose the token is, and which sizes it may ask for", Access.KERNEL, CallerModel)
+    def get(self) -> None:
+        self.reply(self.gateway.describe(self.caller))
+
+
+class Usage(Handler):
+    @operation("Give each owner's use, beside the limits", Access.ADMIN, UsageModel)
+    async def get(self) -> None:
+        self.reply(await self.gateway.usage())
 
 
 class Workers(Handler):

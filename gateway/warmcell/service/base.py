@@ -212,6 +212,10 @@ class KernelHandle(abc.ABC):
         return None
 
     @abc.abstractmethod
+    async def glance(self, path: str) -> list[Entry] | None:
+        """The first entries of a folder in /workspace, or None if it sleeps. That does not count as a use."""
+
+    @abc.abstractmethod
     async def remove_file(self, path: str) -> None: ...
 
     @abc.abstractmethod
@@ -312,6 +316,12 @@ class Channels(abc.ABC):
         message = await self.peek()
         self.take()
         return message
+
+    def go_on_after(self, message_id: str) -> None:  # noqa: B027
+        """For a client that may lose what it was last sent, as a page does, and names the last that it has.
+
+        From now on, some of what it has taken is kept for a reconnect too.
+        """
 
     def note_progress(self) -> None:  # noqa: B027
         """Say that a part of a large message has been read, so that this client is not taken as stalled."""

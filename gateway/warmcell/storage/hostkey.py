@@ -37,6 +37,11 @@ def derive_all(home: Path, purpose: bytes) -> list[bytes]:
     return [hmac.digest(secret, purpose, "sha256") for secret in _given.get(home) or [_read(home)]]
 
 
+def derive_own(home: Path, purpose: bytes) -> bytes:
+    """With the key in `home`, for what release e38898d stored with no data key."""
+    return derive_all(home, purpose)[-1]
+
+
 def ids(home: Path) -> list[str]:
     """Public names for the keys, in the same order."""
     return [key[:8].hex() for key in derive_all(home, b"id")]

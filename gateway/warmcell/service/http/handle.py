@@ -137,6 +137,13 @@ class HttpHandle(KernelHandle):
         query: Query = {"path": workspace.normal(path, root=True), "follow_links": follow_links}
         return await self._client.ask("GET", self._route("stat"), Entry, query=query)
 
+    async def glance(self, path: str) -> list[Entry] | None:
+        shape: Any = list[Entry] | None
+        found: list[Entry] | None = await self._client.ask(
+            "GET", self._route("glance"), shape, query={"path": path}
+        )
+        return found
+
     async def make_folder(self, path: str) -> None:
         await self._post("mkdir", body=models.NewFolder(workspace.normal(path, root=True)))
 

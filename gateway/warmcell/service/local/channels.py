@@ -40,6 +40,9 @@ class LocalChannels(Channels):
         else:
             self._subscriber.take()
 
+    def go_on_after(self, message_id: str) -> None:
+        self._subscriber.go_on_after(message_id)
+
     def note_progress(self) -> None:
         self._subscriber.note_progress()
 

@@ -106,6 +106,9 @@ class LocalHandle(KernelHandle):
     ) -> contextlib.AbstractAsyncContextManager[Download | list[Entry]]:
         return files.open_path(self._kernel, path, span)
 
+    async def glance(self, path: str) -> list[Entry] | None:
+        return await files.glance(self._kernel, path)
+
     async def remove_file(self, path: str) -> None:
         await files.remove(self._kernel, path)
 
