@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 
 const PROTOCOL = "v1.kernel.websocket.jupyter.org";
+const METADATA = { "warmcell.data": true }; // so that a chart comes with words for a screen reader
 const TAKEN_OVER = "this session has connected again";
 const FIRST_DELAY_MS = 200;
 const LONGEST_DELAY_MS = 3000;
@@ -12,7 +13,7 @@ export const randomId = () =>
 
 // A count, that many offsets, and then the channel, the header, the parent, the metadata and the content.
 function encode(channel, header, content) {
-  const texts = [channel, ...[header, {}, {}, content].map((part) => JSON.stringify(part))];
+  const texts = [channel, ...[header, {}, METADATA, content].map((part) => JSON.stringify(part))];
   const parts = texts.map((text) => new TextEncoder().encode(text));
   const offsets = [8 * (parts.length + 2)];
   for (const part of parts) offsets.push(offsets.at(-1) + part.length);

@@ -15,9 +15,7 @@ const MAPS = /^(scatter(geo|map)|choropleth|densitymap)/;
 const text = (content, className) => element("pre", { className, tabIndex: 0 }, content);
 
 // In an <img>, an SVG runs no script and loads nothing. A PNG beside a GIF or a JPEG is only a copy of it.
-function picture(data) {
-  const [chart] = [data["application/vnd.warmcell.charts+json"]].flat();
-  const alt = chart ? `A ${chart.kind} chart. ${chart.title}` : "An image from the cell";
+function picture({ data, alt }) {
   const raster = ["image/gif", "image/jpeg", "image/png"].find((kind) => typeof data[kind] === "string");
   if (raster) return element("img", { alt, src: `data:${raster};base64,${data[raster]}` });
   if (typeof data["image/svg+xml"] !== "string") return null;
@@ -91,7 +89,7 @@ function display(output, widgets) {
   if (widgets.has(data[WIDGET]?.model_id)) return drawWidget(element("div", { className: "widget" }), output, widgets);
   return (
     figure(data["application/vnd.plotly.v1+json"]) ??
-    picture(data) ??
+    picture(output) ??
     markup(data) ??
     ("application/json" in data ? element("div", { className: "json" }, tree(data["application/json"])) : null) ??
     text(bounded(data["text/plain"] ?? `[${Object.keys(data).join(", ")}]`), "value")

@@ -237,7 +237,13 @@ export class Pad {
 
 function displayIn({ data, transient }, size) {
   const tooLarge = { "text/plain": `[an output of ${bytes(size)} was cut: write it to a file instead]` };
-  return { data: size > MAX_MESSAGE ? tooLarge : Object(data), display: transient?.display_id };
+  const forms = Object.entries(size > MAX_MESSAGE ? tooLarge : Object(data));
+  const chart = data?.["application/vnd.warmcell.charts+json"]?.[0];
+  return {
+    data: Object.fromEntries(forms.filter(([kind]) => !kind.startsWith("application/vnd.warmcell."))),
+    alt: chart ? `A ${chart.kind} chart. ${chart.title}` : "An image from the cell",
+    display: transient?.display_id,
+  };
 }
 
 function failureIn({ ename, evalue, traceback }) {

@@ -19,7 +19,8 @@ def page(request, tmp_path):
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost",
         ]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=arguments)
-        opened = browser.new_context(viewport={"width": 1280, "height": 820}).new_page()
+        options = getattr(request, "param", {})
+        opened = browser.new_context(viewport={"width": 1280, "height": 820}, **options).new_page()
         opened.set_default_timeout(DEADLINE * 1000)
         folder = Path(os.environ.get("SCREENSHOTS", tmp_path))
         opened.shoot = lambda name: opened.screenshot(path=folder / f"{name}.png")

@@ -71,17 +71,11 @@ def test_from_signing_in_to_stopping(page, gateway, errors):
     ] == []
 
 
-@pytest.mark.parametrize("with_policy", [True, False])
+@pytest.mark.parametrize(
+    ("page", "with_policy"), [({}, True), ({"bypass_csp": True}, False)], indirect=["page"]
+)
 def test_a_guests_output_neither_runs_nor_fetches(page, gateway, errors, with_policy):
     """Also with the page's security policy taken away, so that each layer is seen to hold."""
-
-    def weaken(route):
-        answer = route.fetch()
-        route.fulfill(response=answer, headers={"content-type": "text/html"})
-
-    if not with_policy:
-        for path in ("", "static/figure.html"):
-            page.route(f"{gateway.url}/{path}", weaken)
     with socket.create_server(("127.0.0.1", 0)) as listener, gateway.kernel() as kernel:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         script = "top.ran = 1"
@@ -108,9 +102,7 @@ def test_a_guests_output_neither_runs_nor_fetches(page, gateway, errors, with_po
             "layout": {"title": {"text": link}, "images": [{"source": url}]},
         }
         forms = [
-            {
-                "text/markdown": f"![a]({url}) [b](javascript:{script}) $\\href{{{url}}}{{c}}$ {html}"
-            },
+            {"text/markdown": f"![a]({url}) [b](javascript:{script}) $\\href{{{url}}}{{c}}$ {html}"},
             {"text/latex": f"$\\includegraphics{{{url}}}$"},
             {"application/vnd.plotly.v1+json": figure},
             {"application/vnd.plotly.v1+json": {"data": [{"type": "scattermap"}]}},

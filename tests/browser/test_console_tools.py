@@ -19,9 +19,10 @@ def gateway(template, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     flags = "--owner-max-kernels=20", "--egress-allow=api.example.com"  # which no test here connects to
     with (
-        Index(folder / "index") as index,
+        Index(tmp_path_factory.mktemp("index")) as index,
         Gateway(folder, *flags, launch={"env": os.environ | index.env}) as running,
     ):
+        index.add("shout", "1.0")
         yield running
 
 
@@ -81,6 +82,8 @@ def test_checkpoints_states_datasets_and_names(page, gateway, errors, tmp_path):
     press(page, "Usage")
     expect(page.get_by_role("row", name="ada")).to_contain_text("2 of 20")
     looks(page, "usage")
+    for kernel in ada.http.get("/api/kernels").json():
+        ada.http.delete(f"/api/kernels/{kernel['id']}")
 
 
 def test_an_install_a_terminal_and_a_preview(page, gateway, errors):

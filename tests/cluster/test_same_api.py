@@ -4,6 +4,7 @@ import pytest
 
 import clusters
 from host.test_access import callers, test_who_may_call  # noqa: F401
+from host.test_console_routes import *  # noqa: F403
 from host.test_e2b_routes import (  # noqa: F401
     ada,
     owners,

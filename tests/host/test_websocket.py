@@ -70,3 +70,10 @@ def test_deleting_the_kernel_closes_its_connections(gateway, kernel):
         gateway.http.delete(kernel)
         with pytest.raises(ConnectionClosed, match="the kernel was stopped"):
             channels.receive()
+
+
+def test_what_a_client_missed_outlives_the_gateway(serve, tmp_path):
+    with serve(tmp_path) as first:
+        request = run_while_away(first, kernel := first.create(), "print('kept')")
+    with serve(tmp_path) as second, second.channels(kernel) as channels:
+        assert channels.printed(request) == "kept\n"

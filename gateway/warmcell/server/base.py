@@ -64,6 +64,7 @@ class Handler(web.RequestHandler):
     operation: Operation | None = None
     body_timeout: float | None = 60.0
     max_body = 0  # until the caller is known
+    is_for_any_page = False  # whatever its origin
 
     def initialize(self, gateway: Gateway) -> None:
         self.gateway = gateway
@@ -117,7 +118,8 @@ class Handler(web.RequestHandler):
 
     async def _prepare(self, refusal: errors.WarmcellError | None) -> None:
         origins.check_host(self.request, self.gateway.settings)
-        self._origin = origins.foreign_origin(self.request, self.gateway.settings)
+        if not self.is_for_any_page:
+            self._origin = origins.foreign_origin(self.request, self.gateway.settings)
         self.set_default_headers()
         if refusal:
             raise refusal

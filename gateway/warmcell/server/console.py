@@ -66,6 +66,8 @@ class Page(_Console):
 
 
 class Static(_Console):
+    is_for_any_page = True  # our own frames ask with `Origin: null`
+
     @operation("A part of the console", Access.ANYONE, *_TYPES.values())
     def get(self, filename: str) -> None:
         ours = {path.name: path for path in _frontend().iterdir() if path.suffix in _TYPES}
