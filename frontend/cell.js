@@ -29,7 +29,13 @@ export class CellView {
       pad.remove(cell);
       edit("");
     });
-    const footer = element("footer", { className: "row" }, this.#status, button("Edit", () => edit(cell.code)), this.remove);
+    const footer = element(
+      "footer",
+      { className: "row" },
+      this.#status,
+      button("Edit", () => edit(cell.code)),
+      this.remove,
+    );
     this.element = element("article", { className: "cell" }, source, this.#output, footer);
     this.update();
   }
@@ -45,14 +51,17 @@ export class CellView {
     for (const [output, { node }] of this.#drawn) if (!wanted.has(node)) this.#drawn.delete(output);
     for (const node of Array.from(this.#output.children)) if (!wanted.has(node)) node.remove();
     // Moving a node would load its frame again.
-    nodes.forEach((node, place) => node.parentNode || this.#output.insertBefore(node, this.#output.children[place] ?? null));
+    nodes.forEach(
+      (node, place) => node.parentNode || this.#output.insertBefore(node, this.#output.children[place] ?? null),
+    );
     this.#status.textContent = WORDS[cell.state] ?? `[${cell.count ?? " "}] ${duration(cell.seconds ?? 0)}`;
     this.element.ariaBusy = cell.state === "running" ? "true" : null;
     this.remove.hidden = !isOver(cell);
   }
 
   updateWidgets() {
-    for (const [output, { node }] of this.#drawn) if (node.className === "widget") drawWidget(node, output, this.pad.widgets);
+    for (const [output, { node }] of this.#drawn)
+      if (node.className === "widget") drawWidget(node, output, this.pad.widgets);
   }
 
   #nodeFor(output) {
@@ -71,7 +80,11 @@ export class CellView {
   #ask() {
     const { prompt, password } = this.cell.question;
     const input = element("input", { type: password ? "password" : "text", autocomplete: "off" });
-    const form = element("form", {}, element("label", { className: "row" }, prompt || "The cell asks for input", input));
+    const form = element(
+      "form",
+      {},
+      element("label", { className: "row" }, prompt || "The cell asks for input", input),
+    );
     form.onsubmit = (event) => {
       event.preventDefault();
       this.pad.answer(this.cell, input.value);

@@ -57,7 +57,10 @@ export class Channel {
     const { kernel, session, lastMessage } = this.client;
     const url = api.address(["kernels", kernel, "channels", { session_id: session, after: lastMessage }]);
     const secret = encodeURIComponent(api.token.get()).replaceAll("(", "%28").replaceAll(")", "%29");
-    this.#socket = new WebSocket(url.href.replace("http", "ws"), [PROTOCOL, `v1.token.websocket.jupyter.org.${secret}`]);
+    this.#socket = new WebSocket(url.href.replace("http", "ws"), [
+      PROTOCOL,
+      `v1.token.websocket.jupyter.org.${secret}`,
+    ]);
     this.#socket.binaryType = "arraybuffer";
     this.#socket.onmessage = ({ data }) => this.client.onMessage(decode(data));
     this.#socket.onopen = () => {

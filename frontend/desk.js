@@ -44,7 +44,9 @@ export class Desk {
 
   async start(kernels) {
     this.#take(kernels);
-    const newest = kernels.findLast(({ id, warmcell }) => warmcell.owner === this.caller.owner || id === this.caller.kernel);
+    const newest = kernels.findLast(
+      ({ id, warmcell }) => warmcell.owner === this.caller.owner || id === this.caller.kernel,
+    );
     if (!chosenInAddress() && newest) history.replaceState(null, "", addressOf(newest.id));
     await this.followAddress();
     if (!this.caller.kernel) await this.storage.keepOnly((id) => this.#kernels.has(id) || id === this.#chosen);
@@ -130,7 +132,8 @@ export class Desk {
         if (await confirmed(`Restart ${name}?`, loss, "Restart it")) await api.post(["kernels", id, "restart"]);
       },
       "#stop": async ({ id }, name) => {
-        if (!(await confirmed(`Stop ${name}?`, "Its variables, files and cells are removed for good.", "Stop it"))) return;
+        if (!(await confirmed(`Stop ${name}?`, "Its variables, files and cells are removed for good.", "Stop it")))
+          return;
         await api.request("DELETE", ["kernels", id]);
         if (id === this.#chosen) history.replaceState(null, "", location.pathname);
         await this.followAddress();
@@ -153,7 +156,8 @@ export class Desk {
       });
     }
     for (const button of $$("[data-create]")) onPress(button, create);
-    for (const button of $$("[data-options]")) onPress(button, () => tools.createWithOptions(this.caller, (made) => this.#open(made)));
+    for (const button of $$("[data-options]"))
+      onPress(button, () => tools.createWithOptions(this.caller, (made) => this.#open(made)));
     onPress($("#example"), () => create().then(() => this.scratchpad.pad.run(EXAMPLE)));
     onPress($("#usage"), showUsage);
     onPress($("#download"), () => {

@@ -49,7 +49,8 @@ export class Dialog {
 
 export async function confirmed(question, consequence, verb) {
   let answer = false;
-  await new Dialog(question, quiet(consequence)).submit(verb, () => (answer = true), { className: "danger" }).open().closed;
+  await new Dialog(question, quiet(consequence)).submit(verb, () => (answer = true), { className: "danger" }).open()
+    .closed;
   return answer;
 }
 
@@ -66,8 +67,18 @@ export function choice(label, name, options) {
 }
 
 export function table(heading, rows) {
-  const row = (tag) => (cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
-  const whole = element("table", {}, element("thead", {}, row("th")(heading)), element("tbody", {}, rows.map(row("td"))));
+  const row = (tag) => (cells) =>
+    element(
+      "tr",
+      {},
+      cells.map((cell) => element(tag, {}, cell)),
+    );
+  const whole = element(
+    "table",
+    {},
+    element("thead", {}, row("th")(heading)),
+    element("tbody", {}, rows.map(row("td"))),
+  );
   return element("div", { className: "table", tabIndex: 0 }, whole);
 }
 

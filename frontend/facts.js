@@ -10,7 +10,9 @@ const latency = (seconds) => (seconds === undefined ? "–" : duration(seconds))
 const moment = (time) => new Date(time).toLocaleString();
 
 function footprint(about) {
-  return about.state === "suspended" ? ["On disk", bytes(about.suspended_bytes)] : ["Memory", bytes(about.usage.memory_bytes)];
+  return about.state === "suspended"
+    ? ["On disk", bytes(about.suspended_bytes)]
+    : ["Memory", bytes(about.usage.memory_bytes)];
 }
 
 function countdown(about) {
@@ -26,13 +28,26 @@ export function showFacts(kernel, parent, caller) {
   fill($("#kernel-name > span"), badge(kernel));
   fill(
     $("#about"),
-    element("span", {}, `Made ${ago(about.created_at)}, used ${ago(kernel.last_activity)}`, origin && [". A fork of ", origin]),
+    element(
+      "span",
+      {},
+      `Made ${ago(about.created_at)}, used ${ago(kernel.last_activity)}`,
+      origin && [". A fork of ", origin],
+    ),
     labelsOf(kernel).map((pair) => element("code", { className: "label" }, pair.join("="))),
     about.waiting_for && element("span", { className: "bad" }, `Paused, waiting for ${about.waiting_for}`),
     about.memory_lost && element("span", { className: "bad" }, "Its variables were lost"),
   );
-  const facts = [["Sandbox", sandboxOf(kernel)], ["Network", doors ? count(doors, "door") : "None"], footprint(about), countdown(about)];
-  fill($("#facts"), terms([...facts, ["Started in", latency(about.latency.start)], ["Resumed in", latency(about.latency.resume)]]));
+  const facts = [
+    ["Sandbox", sandboxOf(kernel)],
+    ["Network", doors ? count(doors, "door") : "None"],
+    footprint(about),
+    countdown(about),
+  ];
+  fill(
+    $("#facts"),
+    terms([...facts, ["Started in", latency(about.latency.start)], ["Resumed in", latency(about.latency.resume)]]),
+  );
   const [was, now] = about.state === "suspended" ? [$("#suspend"), $("#resume")] : [$("#resume"), $("#suspend")];
   const hadFocus = document.activeElement === was;
   [was.hidden, now.hidden] = [true, false];
@@ -43,7 +58,11 @@ export function showDetails(kernel, name) {
   const about = kernel.warmcell;
   const doors = [
     ...about.allow.map((host) => ["Its proxy", host, ""]),
-    ...Object.entries(about.services).map(([service, { url, methods }]) => [`The service ${service}`, url, methods.join(", ")]),
+    ...Object.entries(about.services).map(([service, { url, methods }]) => [
+      `The service ${service}`,
+      url,
+      methods.join(", "),
+    ]),
   ];
   const details = [
     ["Id", kernel.id],

@@ -49,11 +49,19 @@ export class Files {
     const entries = await api.get("kernels", id, "glance", { path: folder.join("/") }).catch((error) => error);
     this.#isLooking = false;
     if (id !== this.#id || folder !== this.#folder) return this.look();
-    if (entries === null) return this.#say(`The kernel is asleep. Resume it to see ${this.#rows.size ? "any changes" : "its files"}.`);
+    if (entries === null)
+      return this.#say(`The kernel is asleep. Resume it to see ${this.#rows.size ? "any changes" : "its files"}.`);
     if (entries.status === 404 && folder.length) return this.#open("..");
-    if (entries instanceof Error) return entries.isPassing || this.#say(`The files cannot be listed: ${entries.message}`);
+    if (entries instanceof Error)
+      return entries.isPassing || this.#say(`The files cannot be listed: ${entries.message}`);
     this.#list([...(folder.length ? [{ name: "..", type: "folder" }] : []), ...entries.slice(0, MAX_SHOWN)]);
-    this.#say((entries.length > MAX_SHOWN ? `Only the first ${MAX_SHOWN} are shown. ` : entries.length ? "" : "No files yet. ") + HINT);
+    this.#say(
+      (entries.length > MAX_SHOWN
+        ? `Only the first ${MAX_SHOWN} are shown. `
+        : entries.length
+          ? ""
+          : "No files yet. ") + HINT,
+    );
   }
 
   #say(words) {
@@ -63,7 +71,9 @@ export class Files {
   #list(entries) {
     const [list, before] = [$("#files"), this.#rows];
     const hadFocus = list.contains(document.activeElement);
-    this.#rows = new Map(entries.map(({ name, type }) => [type + name, before.get(type + name) ?? this.#row(name, type)]));
+    this.#rows = new Map(
+      entries.map(({ name, type }) => [type + name, before.get(type + name) ?? this.#row(name, type)]),
+    );
     for (const [key, row] of before) if (!this.#rows.has(key)) row.remove();
     entries.forEach(({ name, type, size }, place) => {
       const row = this.#rows.get(type + name);
@@ -82,7 +92,11 @@ export class Files {
       element("span", {}, isFolder ? `${name}/` : name),
       element("span", { className: "quiet" }),
     );
-    return element("li", {}, onPress(button, () => (isFolder ? this.#open(name) : this.#download(name))));
+    return element(
+      "li",
+      {},
+      onPress(button, () => (isFolder ? this.#open(name) : this.#download(name))),
+    );
   }
 
   #open(name) {

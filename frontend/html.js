@@ -14,10 +14,12 @@ const NOT_TEXT = new Set(["script", "style", "template", "noscript", "iframe", "
 const PICTURE = /^data:image\/(png|jpeg|gif|webp);base64,/;
 
 // What pandas' Styler sets. None of these can move anything out of its box.
-const PROPERTIES = /^(color|background-(color|image)|font-(style|weight)|text-(align|decoration-line)|border-\w+-(color|style)|white-space.*)$/;
+const PROPERTIES =
+  /^(color|background-(color|image)|font-(style|weight)|text-(align|decoration-line)|border-\w+-(color|style)|white-space.*)$/;
 const PLAIN_VALUE = /^([\w\s#%.,)-]|(?<=\b(rgba?|hsla?|linear-gradient))\()*$/;
 const PLAIN_SELECTOR = /^[\w\s#.>-]+$/;
-const MATH = /(```[^]*?```|`[^`\n]*`|\\\$)|\$\$([^]+?)\$\$|\\\[([^]+?)\\\]|\$(?=\S)([^$\n]+?)(?<=\S)\$(?!\d)|\\\((.+?)\\\)/g;
+const MATH =
+  /(```[^]*?```|`[^`\n]*`|\\\$)|\$\$([^]+?)\$\$|\\\[([^]+?)\\\]|\$(?=\S)([^$\n]+?)(?<=\S)\$(?!\d)|\\\((.+?)\\\)/g;
 
 // A sheet that no document has adopted fetches nothing.
 function rulesIn(css) {
@@ -28,14 +30,18 @@ function rulesIn(css) {
 
 // The declarations for each of the guest's elements, in their order.
 function stylesIn(content) {
-  const [found, byId] = [new Map(), new Map(Array.from(content.querySelectorAll("[id]"), (node) => [`#${node.id}`, node]))];
+  const [found, byId] = [
+    new Map(),
+    new Map(Array.from(content.querySelectorAll("[id]"), (node) => [`#${node.id}`, node])),
+  ];
   const add = (node, style) => node && found.set(node, [...(found.get(node) ?? []).slice(-20), style]);
   const rules = Array.from(content.querySelectorAll("style")).flatMap((style) => rulesIn(style.textContent));
   let searches = MAX_SEARCHES;
   for (const { selectorText, style } of rules.slice(0, MAX_RULES)) {
     for (const selector of selectorText.split(", ")) {
       if (/^#[\w-]+$/.test(selector)) add(byId.get(selector), style);
-      else if (PLAIN_SELECTOR.test(selector) && searches-- > 0) content.querySelectorAll(selector).forEach((node) => add(node, style));
+      else if (PLAIN_SELECTOR.test(selector) && searches-- > 0)
+        content.querySelectorAll(selector).forEach((node) => add(node, style));
     }
   }
   for (const node of Array.from(content.querySelectorAll("[style]")).slice(0, MAX_RULES)) {
@@ -61,14 +67,19 @@ function rebuilt(node, styles, depth) {
     return [PICTURE.test(src) ? element("img", { src, alt }) : `[${alt || "a picture"}, which is not fetched]`];
   }
   const children = Array.from(node.childNodes).flatMap((child) => rebuilt(child, styles, depth + 1));
-  if (node.localName === "a" && /^https?:/.test(node.getAttribute("href")) && node.getAttribute("href") !== node.textContent) {
+  if (
+    node.localName === "a" &&
+    /^https?:/.test(node.getAttribute("href")) &&
+    node.getAttribute("href") !== node.textContent
+  ) {
     return [...children, ` (${node.getAttribute("href")})`];
   }
   if (!INERT.has(node.localName)) return children;
   const copy = element(node.localName, {}, children);
   if (copy instanceof HTMLTableCellElement) Object.assign(copy, { colSpan: node.colSpan, rowSpan: node.rowSpan });
   paint(copy, styles.get(node));
-  if (copy instanceof HTMLTableCellElement && /^(left|center|right)$/.test(node.align)) copy.style.textAlign ||= node.align;
+  if (copy instanceof HTMLTableCellElement && /^(left|center|right)$/.test(node.align))
+    copy.style.textAlign ||= node.align;
   return [copy];
 }
 
@@ -105,7 +116,9 @@ function withMath(source, render) {
   const found = [];
   for (let text = texts?.nextNode(); text; text = texts.nextNode()) if (text.data.includes("\ue000")) found.push(text);
   for (const text of found) {
-    text.replaceWith(...text.data.split(/\ue000(\d+)\ue001/).map((part, place) => (place % 2 ? (formulas[part] ?? "") : part)));
+    text.replaceWith(
+      ...text.data.split(/\ue000(\d+)\ue001/).map((part, place) => (place % 2 ? (formulas[part] ?? "") : part)),
+    );
   }
   return shown;
 }

@@ -35,12 +35,18 @@ export class KernelList {
     const row = this.#rows.get(kernel.id) ?? this.#add(kernel.id);
     const labels = labelsOf(kernel).map((pair) => pair.join("="));
     const origin = kernel.warmcell.parent && `fork of ${parent ? nameOf(parent) : kernel.warmcell.parent.slice(0, 8)}`;
-    const notes = [[owner !== this.caller.owner && owner, `used ${ago(kernel.last_activity)}`], [origin, ...labels]];
+    const notes = [
+      [owner !== this.caller.owner && owner, `used ${ago(kernel.last_activity)}`],
+      [origin, ...labels],
+    ];
     const lines = notes.map((some) => some.filter(Boolean).join(" · ")).filter(Boolean);
     const words = [nameOf(kernel), stateOf(kernel), ...lines].join("\n");
     row.kernel = kernel;
     if (row.words === words) return;
-    Object.assign(row, { words, searched: [nameOf(kernel), kernel.id, owner, image, ...labels].join("\n").toLowerCase() });
+    Object.assign(row, {
+      words,
+      searched: [nameOf(kernel), kernel.id, owner, image, ...labels].join("\n").toLowerCase(),
+    });
     row.link.replaceChildren(
       element("strong", {}, nameOf(kernel)),
       badge(kernel),
@@ -91,7 +97,10 @@ export class KernelList {
   #move(event) {
     const links = Array.from($("#kernels").querySelectorAll("li:not([hidden]) a"));
     const place = links.indexOf(event.target);
-    const steps = { ArrowDown: place + 1, ...(place < 0 ? {} : { ArrowUp: place - 1, Home: 0, End: links.length - 1 }) };
+    const steps = {
+      ArrowDown: place + 1,
+      ...(place < 0 ? {} : { ArrowUp: place - 1, Home: 0, End: links.length - 1 }),
+    };
     if (!(event.key in steps) || (place < 0 && event.target !== $("#search"))) return;
     event.preventDefault();
     links[steps[event.key]]?.focus();

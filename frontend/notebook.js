@@ -7,7 +7,9 @@ function outputOf({ type, name, screen, ename, evalue, traceback, data }, cell) 
   if (type === "stream") return { output_type: type, name, text: textOf(screen) };
   if (type === "error") return { output_type: type, ename, evalue, traceback };
   // A widget's state is not in the notebook, and nbformat takes only text for a form that is not JSON.
-  const forms = Object.entries(data).filter(([kind, form]) => kind !== WIDGET && (/json$/.test(kind) || typeof form === "string"));
+  const forms = Object.entries(data).filter(
+    ([kind, form]) => kind !== WIDGET && (/json$/.test(kind) || typeof form === "string"),
+  );
   const counted = type === "execute_result" ? { execution_count: cell.count ?? null } : {};
   return { output_type: type, data: Object.fromEntries(forms), metadata: {}, ...counted };
 }
@@ -15,7 +17,14 @@ function outputOf({ type, name, screen, ename, evalue, traceback, data }, cell) 
 function cellOf(cell) {
   const outputs = cell.outputs.map((output) => outputOf(output, cell));
   if (cell.cut) outputs.push({ output_type: "stream", name: "stderr", text: `[${cell.cut} outputs were cut]\n` });
-  return { cell_type: "code", id: cell.id, metadata: {}, execution_count: cell.count ?? null, source: cell.code, outputs };
+  return {
+    cell_type: "code",
+    id: cell.id,
+    metadata: {},
+    execution_count: cell.count ?? null,
+    source: cell.code,
+    outputs,
+  };
 }
 
 export function notebookOf(pad, kernelspec = "warmcell") {

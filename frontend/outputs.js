@@ -99,10 +99,22 @@ function display(output, widgets) {
 // Its message, what the sandbox has to say about it, and only then the frames.
 function failure({ ename, evalue, traceback }) {
   const lines = traceback.map(withoutColours).filter((line) => !/^-+$/.test(line));
-  const [notes, frames] = [true, false].map((wanted) => lines.filter((line) => line.startsWith("warmcell: ") === wanted));
-  const trace = element("details", { open: true }, element("summary", {}, "Traceback"), text(bounded(frames.join("\n"))));
+  const [notes, frames] = [true, false].map((wanted) =>
+    lines.filter((line) => line.startsWith("warmcell: ") === wanted),
+  );
+  const trace = element(
+    "details",
+    { open: true },
+    element("summary", {}, "Traceback"),
+    text(bounded(frames.join("\n"))),
+  );
   const message = text(bounded([evalue ? `${ename}: ${evalue}` : ename, ...notes].join("\n")), "message");
-  return element("div", { className: "failure" }, message, frames.length > 1 || frames[0]?.includes("\n") ? trace : null);
+  return element(
+    "div",
+    { className: "failure" },
+    message,
+    frames.length > 1 || frames[0]?.includes("\n") ? trace : null,
+  );
 }
 
 export function draw(output, widgets) {

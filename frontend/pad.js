@@ -99,7 +99,9 @@ export class Pad {
     [this.#changed, this.#removed] = [new Set(), new Set()];
     this.#storage.write({ kernel, session, lastMessage, draft, widgets }, changed, removed).catch((error) => {
       for (const cell of changed) this.#changed.add(cell);
-      showProblem(new Error(`This browser cannot keep your cells (${error?.name}). Download the notebook, or remove some.`));
+      showProblem(
+        new Error(`This browser cannot keep your cells (${error?.name}). Download the notebook, or remove some.`),
+      );
     });
   }
 
@@ -131,22 +133,26 @@ export class Pad {
   }
 
   #apply(cell, type, content, size) {
-    if (type === "status" && content.execution_state === "busy") Object.assign(cell, { state: "running", began: Date.now() });
+    if (type === "status" && content.execution_state === "busy")
+      Object.assign(cell, { state: "running", began: Date.now() });
     else if (type === "status" && content.execution_state === "idle") cell.isIdle = true;
     else if (type === "execute_input") cell.count = Number(content.execution_count);
     else if (type === "execute_reply") this.#takeReply(cell, content);
     else if (type === "input_request") cell.question = { prompt: String(content.prompt), password: !!content.password };
-    else if (type === "stream") this.#print(cell, content.name === "stdout" ? "stdout" : "stderr", String(content.text));
+    else if (type === "stream")
+      this.#print(cell, content.name === "stdout" ? "stdout" : "stderr", String(content.text));
     else if (type === "error") this.#add(cell, failureIn(content));
     else if (type === "clear_output") this.#clear(cell, content.wait);
-    else if (type === "display_data" || type === "execute_result") this.#add(cell, { type, ...displayIn(content, size) });
+    else if (type === "display_data" || type === "execute_result")
+      this.#add(cell, { type, ...displayIn(content, size) });
     if (cell.isIdle && cell.reply && cell.state === "running") this.#end(cell, cell.reply);
     this.#touch(cell);
   }
 
   #takeReply(cell, content) {
     cell.reply = ["ok", "aborted"].includes(content.status) ? content.status : "error";
-    if (cell.reply === "error" && !cell.outputs.some(({ type }) => type === "error")) this.#add(cell, failureIn(content));
+    if (cell.reply === "error" && !cell.outputs.some(({ type }) => type === "error"))
+      this.#add(cell, failureIn(content));
     const pages = Array.isArray(content.payload) ? content.payload.filter((one) => one?.source === "page") : [];
     for (const page of pages) this.#add(cell, { type: "display_data", ...displayIn(page, 0) });
   }
@@ -199,7 +205,10 @@ export class Pad {
     this.widgets.set(id, { ...this.widgets.get(id), ...Object.fromEntries(state) });
     if (this.widgets.size > MAX_WIDGETS) this.widgets.delete(this.widgets.keys().next().value);
     for (const cell of typeof data?.state?.msg_id === "string" ? this.cells.filter((cell) => !isOver(cell)) : []) {
-      cell.capturing = [...(cell.capturing ?? []).filter((other) => other !== id), ...(data.state.msg_id === cell.id ? [id] : [])];
+      cell.capturing = [
+        ...(cell.capturing ?? []).filter((other) => other !== id),
+        ...(data.state.msg_id === cell.id ? [id] : []),
+      ];
     }
     this.onChange();
   }
@@ -214,7 +223,8 @@ export class Pad {
   }
 
   #lose(cells) {
-    for (const cell of cells.filter((cell) => !isOver(cell))) this.#end(cell, cell.reply ?? (cell.isIdle ? "ok" : "lost"));
+    for (const cell of cells.filter((cell) => !isOver(cell)))
+      this.#end(cell, cell.reply ?? (cell.isIdle ? "ok" : "lost"));
   }
 
   #end(cell, state) {

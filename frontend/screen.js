@@ -18,7 +18,8 @@ export function write(screen, text) {
     if (token === "\n") moveTo(screen, screen.row + 1, 0);
     else if (token === "\r") screen.column = 0;
     else if (token === "\b") screen.column = Math.max(screen.column - 1, 0);
-    else if (command === "A") moveTo(screen, Math.max(screen.row - (parseInt(argument) || 1), screen.gapAt), screen.column);
+    else if (command === "A")
+      moveTo(screen, Math.max(screen.row - (parseInt(argument) || 1), screen.gapAt), screen.column);
     else if (command === "K") setLine(screen, argument === "2" ? "" : screen.lines[screen.row].slice(0, screen.column));
     else if (!token.startsWith("\x1b")) put(screen, token);
     if (screen.lines.length > MAX_LINES || screen.characters > MAX_CHARACTERS) cut(screen);
@@ -26,7 +27,9 @@ export function write(screen, text) {
 }
 
 export function textOf({ lines, gapAt, cutLines }) {
-  const shown = lines.map((line) => (line.length > MAX_LINE ? `${line.slice(0, -1)} [the rest of this line was cut]` : line));
+  const shown = lines.map((line) =>
+    line.length > MAX_LINE ? `${line.slice(0, -1)} [the rest of this line was cut]` : line,
+  );
   if (cutLines) shown.splice(gapAt, 0, `[${count(cutLines, "line")} were cut here]`);
   return shown.join("\n");
 }
@@ -44,7 +47,10 @@ function moveTo(screen, row, column) {
 
 function put(screen, text) {
   const [line, column] = [screen.lines[screen.row], screen.column];
-  setLine(screen, (line.slice(0, column).padEnd(column) + text + line.slice(column + text.length)).slice(0, MAX_LINE + 1));
+  setLine(
+    screen,
+    (line.slice(0, column).padEnd(column) + text + line.slice(column + text.length)).slice(0, MAX_LINE + 1),
+  );
   screen.column = Math.min(column + text.length, MAX_LINE + 1);
 }
 

@@ -54,7 +54,11 @@ export async function openTerminal(id, name) {
     if (size) api.post(route("resize"), size).catch(dialog.showProblem);
     following ??= follow();
   });
-  const dialog = new Dialog(`A terminal in ${name}`, screen.frame, quiet("Shift+Tab leaves it. The shell goes on until you exit it."));
+  const dialog = new Dialog(
+    `A terminal in ${name}`,
+    screen.frame,
+    quiet("Shift+Tab leaves it. The shell goes on until you exit it."),
+  );
   dialog.element.className = "terminal";
   dialog.open().closed.then(() => leaving.abort());
 }

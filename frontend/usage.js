@@ -14,7 +14,10 @@ function against(used, limit, spell) {
   return element("span", {}, spell(used), limit ? [` of ${spell(limit)}`, meter] : null);
 }
 
-const rowOf = (name, use, limits) => [name, ...Object.entries(FIELDS).map(([field, spell]) => against(use[field], limits[field], spell))];
+const rowOf = (name, use, limits) => [
+  name,
+  ...Object.entries(FIELDS).map(([field, spell]) => against(use[field], limits[field], spell)),
+];
 
 export async function showUsage() {
   const [usage, workers] = await Promise.all([api.get("usage"), api.get("workers")]);
@@ -28,7 +31,10 @@ export async function showUsage() {
   ]);
   const dialog = new Dialog(
     "Usage",
-    table(["Owner", "Kernels", "Awake", "Memory", "Disk"], [rowOf(element("strong", {}, "Everyone"), usage.total, usage.limits), ...rows]),
+    table(
+      ["Owner", "Kernels", "Awake", "Memory", "Disk"],
+      [rowOf(element("strong", {}, "Everyone"), usage.total, usage.limits), ...rows],
+    ),
     owners.length > MAX_OWNERS && quiet(`${owners.length - MAX_OWNERS} owners who store less are left out.`),
     quiet("A kernel that is awake counts as the most memory and disk that it could come to use."),
     element("h3", {}, "Workers"),

@@ -37,7 +37,8 @@ export const nameOf = (kernel) => kernel.warmcell.alias ?? kernel.id.slice(0, 8)
 export const fullNameOf = (kernel, caller) =>
   kernel.warmcell.owner === caller.owner ? nameOf(kernel) : `${kernel.warmcell.owner}'s ${nameOf(kernel)}`;
 
-export const stateOf = (kernel) => (kernel.warmcell.state === "running" ? kernel.execution_state : kernel.warmcell.state);
+export const stateOf = (kernel) =>
+  kernel.warmcell.state === "running" ? kernel.execution_state : kernel.warmcell.state;
 
 // Those that begin with e2b. are how a gateway keeps an E2B sandbox's timeout.
 export const labelsOf = (kernel) => Object.entries(kernel.warmcell.labels).filter(([key]) => !key.startsWith("e2b."));

@@ -159,3 +159,4 @@ def test_one_kernel_is_found_among_a_thousand_by_keyboard_and_on_a_phone(page, e
         fill(page, "Name", "small")
         expect(page.locator("#kernel-name button")).to_have_text("small")
         assert gateway.http.get("/api/kernels?alias=small").json()[0]["warmcell"]["size"]["memory_mib"] == 512
+        gateway.kill()  # so that it need not suspend them all

@@ -31,6 +31,8 @@ def test_by_default_it_is_on_loopback_and_answers_no_other_name_or_site(gateway)
         answer = gateway.http.get("/api/kernels", headers=headers)
         assert (headers, answer.status_code) == (headers, status)
         assert "Access-Control-Allow-Origin" not in answer.headers
+    for_a_frame = gateway.http.get("/static/figure.js", headers={"Origin": "null"})
+    assert (for_a_frame.status_code, for_a_frame.headers.get("Access-Control-Allow-Origin")) == (200, None)
     with (
         gateway.kernel() as kernel,
         pytest.raises(InvalidStatus, match="403"),
