@@ -5,7 +5,7 @@ import { Desk } from "./desk.js";
 import { $, showProblem } from "./dom.js";
 import { Storage } from "./storage.js";
 
-const OWNER = `owner ${location.pathname}`; // whose cells this tab has left in the browser
+const IDENTITY = `identity ${location.pathname}`; // whose cells this tab has left in the browser
 const REASON = `reason ${location.pathname}`;
 const REFUSED = "That token is wrong, or no longer valid.";
 const RETRY_MS = 1000;
@@ -43,7 +43,7 @@ function askForToken(why) {
 
 function leave() {
   api.token.clear();
-  sessionStorage.removeItem(OWNER);
+  sessionStorage.removeItem(IDENTITY);
   history.replaceState(null, "", location.pathname);
   location.reload();
 }
@@ -61,15 +61,16 @@ async function signIn(token) {
     return askForToken(error.status === 401 ? REFUSED : error.message);
   }
   if (desk) return;
-  const before = sessionStorage.getItem(OWNER);
-  if (before !== null && before !== caller.owner) {
+  const identity = caller.kernel ? `${caller.owner} ${caller.kernel}` : caller.owner;
+  const before = sessionStorage.getItem(IDENTITY);
+  if (before !== null && before !== identity) {
     history.replaceState(null, "", location.pathname);
     await Storage.erase(before);
   }
-  sessionStorage.setItem(OWNER, caller.owner);
-  const storage = await Storage.open(caller.owner);
-  storage.onErased = () => Storage.erase(caller.owner).then(leave); // so this owner's other tabs sign out too
-  $("#sign-out").onclick = () => Storage.erase(caller.owner);
+  sessionStorage.setItem(IDENTITY, identity);
+  const storage = await Storage.open(identity);
+  storage.onErased = () => Storage.erase(identity).then(leave); // so this caller's other tabs sign out too
+  $("#sign-out").onclick = () => Storage.erase(identity);
   $("#caller").textContent = caller.owner;
   desk = new Desk(caller, storage, page);
   await desk.start(kernels);

@@ -9,6 +9,7 @@ const WORDS = {
   unsent: "Waiting for the gateway",
   queued: "Queued",
   running: "Running…",
+  paused: "Paused until the kernel is resumed",
   aborted: "Not run",
   lost: "No result came: the kernel ended, or never got this cell",
 };
@@ -21,7 +22,7 @@ export class CellView {
   #question = null;
 
   constructor(pad, cell, edit) {
-    Object.assign(this, { pad, cell });
+    Object.assign(this, { pad, cell, edit });
     const source = element("pre", { className: "source cm-s-warm" });
     CodeMirror.runMode(cell.code, "python", source);
     const button = (words, onclick) => element("button", { className: "plain", onclick }, words);
@@ -54,8 +55,9 @@ export class CellView {
     nodes.forEach(
       (node, place) => node.parentNode || this.#output.insertBefore(node, this.#output.children[place] ?? null),
     );
-    this.#status.textContent = WORDS[cell.state] ?? `[${cell.count ?? " "}] ${duration(cell.seconds ?? 0)}`;
-    this.element.ariaBusy = cell.state === "running" ? "true" : null;
+    const state = cell.state === "running" && this.pad.isAsleep ? "paused" : cell.state;
+    this.#status.textContent = WORDS[state] ?? `[${cell.count ?? " "}] ${duration(cell.seconds ?? 0)}`;
+    this.element.ariaBusy = state === "running" ? "true" : null;
     this.remove.hidden = !isOver(cell);
   }
 
@@ -88,6 +90,7 @@ export class CellView {
     form.onsubmit = (event) => {
       event.preventDefault();
       this.pad.answer(this.cell, input.value);
+      if (!this.cell.question) this.edit("");
       this.#question = null;
     };
     setTimeout(() => this.pad.draft || input.focus());

@@ -24,7 +24,7 @@ function decode(buffer) {
   const offsets = Array.from(new BigUint64Array(buffer, 8, 6), Number);
   const part = (place) => JSON.parse(new TextDecoder().decode(buffer.slice(offsets[place], offsets[place + 1])));
   const { msg_id: id, msg_type: type } = part(1);
-  return { id, type, parent: part(2).msg_id, content: part(4), size: buffer.byteLength };
+  return { id, type, parent: String(part(2).msg_id), content: part(4), size: buffer.byteLength };
 }
 
 export class Channel {

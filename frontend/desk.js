@@ -3,6 +3,7 @@
 import * as api from "./api.js";
 import { confirmed } from "./dialog.js";
 import { $, $$, download, dropPassingProblem, fill, onPress } from "./dom.js";
+import { showEnded } from "./ended.js";
 import { showDetails, showFacts } from "./facts.js";
 import { Files } from "./files.js";
 import { KernelList, addressOf } from "./kernels.js";
@@ -11,7 +12,7 @@ import { Scratchpad } from "./scratchpad.js";
 import { openTerminal } from "./terminal.js";
 import * as tools from "./tools.js";
 import { showUsage } from "./usage.js";
-import { fullNameOf, nameOf, stateOf } from "./words.js";
+import { fullNameOf, nameOf } from "./words.js";
 
 const POLL_MS = 1000;
 const LIST_MS = 5; // for each kernel, between readings of the whole list
@@ -30,6 +31,7 @@ export class Desk {
   #chosen = null;
   #listedAt = 0;
   #latest = 0;
+  #endedCount = 0;
 
   // `page` has `showOnly`, `showOutage` and `onRefused`.
   constructor(caller, storage, page) {
@@ -43,13 +45,15 @@ export class Desk {
   }
 
   async start(kernels) {
-    this.#take(kernels);
     const newest = kernels.findLast(
       ({ id, warmcell }) => warmcell.owner === this.caller.owner || id === this.caller.kernel,
     );
     if (!chosenInAddress() && newest) history.replaceState(null, "", addressOf(newest.id));
+    this.#chosen = chosenInAddress();
+    this.#take(kernels);
+    await this.#listEnded();
     await this.followAddress();
-    if (!this.caller.kernel) await this.storage.keepOnly((id) => this.#kernels.has(id) || id === this.#chosen);
+    if (this.scratchpad.pad?.cells.length) this.scratchpad.revealEditor();
     for (;;) {
       await new Promise((resolve) => setTimeout(resolve, POLL_MS));
       if (!document.hidden) await this.refresh();
@@ -59,11 +63,16 @@ export class Desk {
   // Only this changes the chosen kernel.
   async followAddress() {
     const id = (this.#chosen = chosenInAddress());
+    if (id && !this.#kernels.has(id)) {
+      await this.scratchpad.show(null);
+      await this.refresh(); // it may be newer than our list
+      if (id !== this.#chosen) return;
+    }
     this.files.show(id);
     this.#draw();
     this.list.choose(id);
     await this.scratchpad.show(id);
-    await this.refresh({ all: !this.#kernels.has(id) });
+    await this.refresh();
   }
 
   async refresh({ all = false } = {}) {
@@ -87,9 +96,15 @@ export class Desk {
   }
 
   #take(kernels) {
+    const before = this.#kernels;
     [this.#kernels, this.#listedAt] = [new Map(kernels.map((kernel) => [kernel.id, kernel])), Date.now()];
     this.list.show(kernels);
-    this.scratchpad.abandon((id) => !this.#kernels.has(id));
+    if (before.size !== kernels.length || kernels.some(({ id }) => !before.has(id))) this.#listEnded();
+  }
+
+  async #listEnded() {
+    this.#endedCount = await showEnded(this.storage, (id) => !this.#kernels.has(id));
+    this.#draw();
   }
 
   #note(kernel) {
@@ -99,46 +114,59 @@ export class Desk {
 
   #draw() {
     const kernel = this.#kernels.get(this.#chosen);
-    this.page.showOnly(this.#kernels.size || this.#chosen ? "desk" : "welcome");
+    this.page.showOnly(this.#kernels.size || this.#chosen || this.#endedCount ? "desk" : "welcome");
     $("#unchosen").hidden = !!this.#chosen;
     $("#kernel").hidden = !this.#chosen;
     $("#gone").hidden = !!kernel;
     $("#kernel-name button").disabled = !kernel || !!this.caller.kernel;
     for (const part of $$("[data-living]")) part.hidden = !kernel;
     document.title = kernel ? `${nameOf(kernel)} · warmcell` : "warmcell";
-    this.scratchpad.setKernelBusy(!!kernel && stateOf(kernel) === "busy");
+    this.scratchpad.follow(this.#kernels);
     if (kernel) return showFacts(kernel, this.#kernels.get(kernel.warmcell.parent), this.caller);
-    fill($("#kernel-name button"), this.#chosen?.slice(0, 8));
+    fill($("#kernel-name button"), this.scratchpad.pad?.name || this.#chosen?.slice(0, 8));
     fill($("#kernel-name > span"));
   }
 
-  async #open(kernel) {
-    this.#latest++; // a list that is on its way may lack it
-    this.#note(kernel);
-    history.pushState(null, "", addressOf(kernel.id));
+  // Returns what opens a kernel that is being made, unless its maker has by then gone elsewhere or typed on.
+  #opener() {
+    const { scratchpad } = this;
+    const whereabouts = () => [this.#chosen, scratchpad.pad?.cells.length, scratchpad.pad?.draft].join();
+    const before = whereabouts();
+    return async (kernel) => {
+      this.#latest++; // a list that is on its way may lack it
+      this.#note(kernel);
+      if (whereabouts() !== before) return null;
+      history.pushState(null, "", addressOf(kernel.id));
+      await this.followAddress();
+      scratchpad.editor.focus();
+      return scratchpad.pad?.kernel === kernel.id ? scratchpad.pad : null;
+    };
+  }
+
+  async #forget(id) {
+    await this.scratchpad.erase(id);
+    if (id === this.#chosen) history.replaceState(null, "", location.pathname);
     await this.followAddress();
-    this.scratchpad.editor.focus();
+    await this.#listEnded();
+    ($("#kernels [tabindex='0']") ?? $("main > :not([hidden]) button")).focus();
   }
 
   #wire() {
-    const create = async () => this.#open(await api.post(["kernels"]));
+    const create = () => api.post(["kernels"]).then(this.#opener());
     // Each is given the kernel that was chosen when it was pressed.
     const actions = {
       "#suspend": ({ id }) => api.post(["kernels", id, "suspend"]),
       "#resume": ({ id }) => api.post(["kernels", id, "resume"]),
-      "#fork": async ({ id }) => this.#open(await api.post(["kernels", id, "fork"])),
+      "#fork": ({ id }) => api.post(["kernels", id, "fork"]).then(this.#opener()),
       "#restart": async ({ id }, name) => {
         const loss = "Its variables are cleared. Its files stay.";
         if (await confirmed(`Restart ${name}?`, loss, "Restart it")) await api.post(["kernels", id, "restart"]);
       },
       "#stop": async ({ id }, name) => {
-        if (!(await confirmed(`Stop ${name}?`, "Its variables, files and cells are removed for good.", "Stop it")))
-          return;
+        const loss = "Its variables, files and cells are removed for good.";
+        if (!(await confirmed(`Stop ${name}?`, loss, "Stop it"))) return;
         await api.request("DELETE", ["kernels", id]);
-        if (id === this.#chosen) history.replaceState(null, "", location.pathname);
-        await this.followAddress();
-        await this.storage.keepOnly((other) => other !== id);
-        ($("#kernels [tabindex='0']") ?? $("#example")).focus();
+        await this.#forget(id);
       },
       "#kernel-name button": tools.rename,
       "#checkpoints": ({ id }, name) => tools.checkpoints(id, name),
@@ -157,12 +185,16 @@ export class Desk {
     }
     for (const button of $$("[data-create]")) onPress(button, create);
     for (const button of $$("[data-options]"))
-      onPress(button, () => tools.createWithOptions(this.caller, (made) => this.#open(made)));
-    onPress($("#example"), () => create().then(() => this.scratchpad.pad.run(EXAMPLE)));
+      onPress(button, () => tools.createWithOptions(this.caller, this.#opener()));
+    onPress($("#example"), () => create().then((pad) => pad?.run(EXAMPLE)));
+    onPress($("#gone button"), async () => {
+      const [id, loss] = [this.#chosen, "Its cells are removed from this browser for good."];
+      if (await confirmed("Forget this kernel?", loss, "Forget its cells")) await this.#forget(id);
+    });
     onPress($("#usage"), showUsage);
     onPress($("#download"), () => {
       const kernel = this.#kernels.get(this.#chosen);
-      download(notebookOf(this.scratchpad.pad, kernel?.name), `${kernel ? nameOf(kernel) : "scratchpad"}.ipynb`);
+      download(notebookOf(this.scratchpad.pad, kernel?.name), `${this.scratchpad.pad.name || "scratchpad"}.ipynb`);
     });
     matchMedia("(max-width: 46rem)").onchange = () => this.list.reveal();
   }

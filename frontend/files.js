@@ -30,7 +30,7 @@ export class Files {
         event.preventDefault();
         event.stopPropagation();
         highlight(name === "dragover");
-        if (name === "drop" && this.#id) this.#upload(Array.from(event.dataTransfer.files));
+        if (name === "drop" && this.#id) this.#takeDrop(event.dataTransfer);
       };
       document.addEventListener(name, listener, true);
     }
@@ -95,8 +95,14 @@ export class Files {
     return element(
       "li",
       {},
-      onPress(button, () => (isFolder ? this.#open(name) : this.#download(name))),
+      onPress(button, () => this.#use(name, type)),
     );
+  }
+
+  async #use(name, type) {
+    const query = { path: [...this.#folder, name].join("/"), follow_links: true };
+    const target = type === "link" ? await api.get("kernels", this.#id, "stat", query) : { type };
+    return target.type === "folder" ? this.#open(name) : this.#download(name);
   }
 
   #open(name) {
@@ -107,6 +113,12 @@ export class Files {
   // The gateway gives it no type that a browser would show, and the blob keeps that.
   async #download(name) {
     download(await (await api.request("GET", ["kernels", this.#id, "files", ...this.#folder, name])).blob(), name);
+  }
+
+  #takeDrop({ items, files }) {
+    const folder = Array.from(items, (item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
+    if (folder) showProblem(new Error(`${folder.name} is a folder. Drop its files, or an archive of it.`));
+    else this.#upload(Array.from(files));
   }
 
   async #upload(files) {

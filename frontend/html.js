@@ -1,8 +1,10 @@
 // A guest's HTML and Markdown, as new nodes of our own. None of them loads, runs or links to anything.
 
-import { element } from "./dom.js";
+import { element, quiet } from "./dom.js";
+import { count } from "./words.js";
 
 const MAX_DEPTH = 50;
+const MAX_ELEMENTS = 20_000; // a browser takes seconds to lay out a larger table
 const MAX_RULES = 20_000;
 const MAX_SEARCHES = 200; // by selectors other than a plain id
 
@@ -59,38 +61,54 @@ function paint(copy, styles = []) {
   }
 }
 
-function rebuilt(node, styles, depth) {
+// What stands for an element that would load something or take input.
+function standInFor(node) {
+  const attribute = (name) => node.getAttribute(name) ?? "";
+  switch (node.localName) {
+    case "img":
+      if (PICTURE.test(attribute("src"))) return element("img", { src: attribute("src"), alt: attribute("alt") });
+      return `[${attribute("alt") || "a picture"}, which is not fetched]`;
+    case "audio":
+    case "video":
+      return `[${node.localName}, which plays only in JupyterLab]`;
+    case "progress":
+      return element("progress", { value: Math.max(node.position ?? 0, 0) });
+    case "input":
+      return attribute("type") === "checkbox" ? (node.hasAttribute("checked") ? "☑" : "☐") : "";
+  }
+  return null;
+}
+
+function rebuilt(node, walk, depth) {
+  if (walk.elementsLeft < 0) return [];
   if (node.nodeType === Node.TEXT_NODE) return [node.data];
   if (node.nodeType !== Node.ELEMENT_NODE || NOT_TEXT.has(node.localName) || depth > MAX_DEPTH) return [];
-  if (node.localName === "img") {
-    const [src, alt] = [node.getAttribute("src") ?? "", node.getAttribute("alt") ?? ""];
-    return [PICTURE.test(src) ? element("img", { src, alt }) : `[${alt || "a picture"}, which is not fetched]`];
-  }
-  const children = Array.from(node.childNodes).flatMap((child) => rebuilt(child, styles, depth + 1));
-  if (
-    node.localName === "a" &&
-    /^https?:/.test(node.getAttribute("href")) &&
-    node.getAttribute("href") !== node.textContent
-  ) {
-    return [...children, ` (${node.getAttribute("href")})`];
-  }
+  if (--walk.elementsLeft < 0) return [];
+  const standIn = standInFor(node);
+  if (standIn !== null) return [standIn];
+  const children = Array.from(node.childNodes).flatMap((child) => rebuilt(child, walk, depth + 1));
+  const href = node.localName === "a" ? node.getAttribute("href") : "";
+  if (/^https?:/.test(href) && href !== node.textContent) return [...children, ` (${href})`];
   if (!INERT.has(node.localName)) return children;
   const copy = element(node.localName, {}, children);
-  if (copy instanceof HTMLTableCellElement) Object.assign(copy, { colSpan: node.colSpan, rowSpan: node.rowSpan });
-  paint(copy, styles.get(node));
-  if (copy instanceof HTMLTableCellElement && /^(left|center|right)$/.test(node.align))
-    copy.style.textAlign ||= node.align;
+  paint(copy, walk.styles.get(node));
+  if (node.localName === "ol") copy.start = node.start ?? 1;
+  if (copy instanceof HTMLTableCellElement) {
+    Object.assign(copy, { colSpan: node.colSpan, rowSpan: node.rowSpan });
+    if (/^(left|center|right)$/.test(node.align)) copy.style.textAlign ||= node.align;
+  }
   return [copy];
 }
 
 export function fromHtml(html) {
   const { content } = element("template", { innerHTML: html }); // it is in a document that loads nothing
-  const styles = stylesIn(content);
-  const nodes = Array.from(content.childNodes).flatMap((child) => rebuilt(child, styles, 0));
+  const walk = { styles: stylesIn(content), elementsLeft: MAX_ELEMENTS };
+  const nodes = Array.from(content.childNodes).flatMap((child) => rebuilt(child, walk, 0));
+  if (walk.elementsLeft < 0) nodes.unshift(quiet(`[this was cut after ${count(MAX_ELEMENTS, "element")} of HTML]`));
   const shown = element("div", { className: "html", tabIndex: 0 }, nodes);
   // Its colours were chosen for a white page.
   shown.classList.toggle("paper", !!shown.querySelector("[style*=color], [style*=background]"));
-  return shown.textContent.trim() || shown.querySelector("img") ? shown : null;
+  return shown.textContent.trim() || shown.querySelector("img, progress") ? shown : null;
 }
 
 // As MathML, which needs no font and no style. Unless it is trusted, KaTeX makes no link and no picture.

@@ -2,18 +2,19 @@
 
 import * as api from "./api.js";
 import { CellView } from "./cell.js";
-import { $, onPress } from "./dom.js";
+import { $, $$, onPress } from "./dom.js";
 import { Pad } from "./pad.js";
+import { stateOf } from "./words.js";
 
 const REDRAW_MS = 60;
 
 export class Scratchpad {
-  #pads = new Map(); // promises, by kernel
+  #pads = new Map(); // by kernel
   #views = new Map(); // of the cells that are shown
   #stale = new Set();
   #timer = null;
   #wanted = null;
-  #isKernelBusy = false;
+  #kernels = new Map(); // their models
   pad = null;
 
   constructor(storage, afterCell) {
@@ -41,43 +42,53 @@ export class Scratchpad {
     delete CodeMirror.keyMap.basic["Shift-Tab"]; // so that it moves the focus
     this.editor.on("changes", () => this.pad?.setDraft(this.editor.getValue()));
     $("#run").onclick = submit;
-    $("#elsewhere button").onclick = () => this.show(this.#wanted, { afresh: true });
+    $("#elsewhere button").onclick = () => this.show(this.#wanted);
     onPress($("#interrupt"), () => {
       this.pad.cancelUnsent();
       return api.post(["kernels", this.pad.kernel, "interrupt"]);
     });
   }
 
-  async show(id, { afresh = false } = {}) {
+  async show(id) {
     this.pad?.setShown(false);
     [this.#wanted, this.pad] = [id, null];
     this.#views.clear();
     this.#redraw();
     if (!id) return;
-    if (afresh || !this.#pads.has(id)) this.#pads.set(id, Pad.open(this.storage, id));
-    const pad = await this.#pads.get(id);
-    if (id !== this.#wanted) return;
+    const pad = this.#pads.get(id)?.isLatest ? this.#pads.get(id) : await Pad.open(this.storage, id);
+    if (id !== this.#wanted || this.pad) return;
+    for (const [other, { isLatest }] of this.#pads) if (!isLatest) this.#pads.delete(other);
+    this.#pads.set(id, pad);
     this.editor.swapDoc(CodeMirror.Doc(pad.draft, "python")); // with no history of another kernel's
     this.pad = pad;
     pad.onChange = (cell) => pad === this.pad && this.#redrawSoon(cell);
+    pad.follow(this.#kernels.get(id));
     pad.setShown(true);
     this.#redraw();
     this.editor.refresh();
   }
 
-  // Another client's cell can be interrupted too.
-  setKernelBusy(isBusy) {
-    this.#isKernelBusy = isBusy;
+  // `kernels` are all the models that there are, by id.
+  follow(kernels) {
+    this.#kernels = kernels;
+    for (const [id, pad] of this.#pads) pad.follow(kernels.get(id));
     this.#showInterrupt();
   }
 
-  abandon(isGone) {
-    for (const [id, pad] of this.#pads) if (isGone(id)) pad.then((opened) => opened.abandon());
+  async erase(id) {
+    const pad = this.#pads.get(id);
+    this.#pads.delete(id);
+    await (pad ? pad.erase() : this.storage.remove(id));
+  }
+
+  async revealEditor() {
+    await Promise.allSettled($$("#cells img").map((image) => image.decode()));
+    $(".composer").scrollIntoView({ block: "nearest" });
   }
 
   #submit() {
     const code = this.editor.getValue();
-    if (code.trim() && this.pad && !this.pad.isElsewhere) {
+    if (code.trim() && this.pad && !this.pad.isElsewhere && !this.pad.isGone) {
       this.editor.setValue("");
       this.pad.run(code);
       this.#redraw();
@@ -121,8 +132,10 @@ export class Scratchpad {
     if (stale.size && !this.pad?.isBusy) this.afterCell();
   }
 
+  // Another client's cell can be interrupted too.
   #showInterrupt() {
-    const [button, isNeeded] = [$("#interrupt"), this.pad?.isBusy || this.#isKernelBusy];
+    const kernel = this.#kernels.get(this.#wanted);
+    const [button, isNeeded] = [$("#interrupt"), this.pad?.isBusy || (kernel && stateOf(kernel) === "busy")];
     if (!isNeeded && document.activeElement === button) $("#run").focus();
     button.hidden = !isNeeded;
   }

@@ -1,4 +1,7 @@
-// What the browser keeps of one owner's scratchpads: a row for each pad, and one for each of its cells.
+// What the browser keeps of one caller's scratchpads: a row for each pad, for each cell and for each output.
+
+const VERSION = 1;
+const KEYS = { pads: ["kernel"], cells: ["kernel", "place"], outputs: ["kernel", "place", "serial"] };
 
 const done = (request) =>
   new Promise((resolve, reject) => {
@@ -6,17 +9,18 @@ const done = (request) =>
     request.onerror = request.onabort = () => reject(request.error);
   });
 
-const nameFor = (owner) => `warmcell ${location.pathname} ${owner}`;
-const cellsOf = (kernel) => IDBKeyRange.bound([kernel], [kernel, []]);
+const nameFor = (identity) => `warmcell ${location.pathname} ${identity}`;
+const beneath = (...key) => IDBKeyRange.bound(key, [...key, []]);
+const versionsIn = (cell) => new Map(cell.outputs.map(({ serial, version }) => [serial, version]));
 
 export class Storage {
   #database;
+  #stored = new WeakMap(); // each cell's `versionsIn`, so that a progress bar does not write its pictures again
 
-  static async open(owner) {
-    const opening = indexedDB.open(nameFor(owner));
+  static async open(identity) {
+    const opening = indexedDB.open(nameFor(identity), VERSION);
     opening.onupgradeneeded = () => {
-      opening.result.createObjectStore("pads", { keyPath: "kernel" });
-      opening.result.createObjectStore("cells", { keyPath: ["kernel", "place"] });
+      for (const [name, keyPath] of Object.entries(KEYS)) opening.result.createObjectStore(name, { keyPath });
     };
     const storage = new Storage();
     storage.#database = await done(opening);
@@ -27,39 +31,65 @@ export class Storage {
     return storage;
   }
 
-  static erase(owner) {
-    return done(indexedDB.deleteDatabase(nameFor(owner)));
+  static erase(identity) {
+    return done(indexedDB.deleteDatabase(nameFor(identity)));
   }
 
   // Called when any tab erases it.
   onErased = () => {};
 
+  async list() {
+    return done(this.#begin("readonly").pads.getAll());
+  }
+
   async read(kernel) {
-    const { pads, cells } = this.#begin("readonly");
-    const [pad, found] = await Promise.all([done(pads.get(kernel)), done(cells.getAll(cellsOf(kernel)))]);
-    return { pad, cells: found };
+    const stores = this.#begin("readonly");
+    const reading = Object.keys(KEYS).map((name) => done(stores[name].getAll(beneath(kernel))));
+    const [[pad], cells, outputs] = await Promise.all(reading);
+    const byPlace = new Map(cells.map((cell) => [cell.place, cell]));
+    for (const output of outputs) byPlace.get(output.place)?.outputs.push(output);
+    for (const cell of cells) this.#stored.set(cell, versionsIn(cell));
+    return { pad, cells };
   }
 
   // All or nothing, so that a pad's last message is the last that its cells have had.
   async write(pad, changed, removed) {
-    const { pads, cells, transaction } = this.#begin("readwrite");
+    const { pads, cells, outputs, transaction } = this.#begin("readwrite");
     pads.put(pad);
-    for (const cell of changed) cells.put(cell);
-    for (const cell of removed) cells.delete([cell.kernel, cell.place]);
+    for (const cell of changed) {
+      cells.put({ ...cell, outputs: [] });
+      this.#writeOutputs(outputs, cell);
+    }
+    for (const { kernel, place } of removed) for (const store of [cells, outputs]) store.delete(beneath(kernel, place));
     transaction.commit();
-    return done(transaction);
-  }
-
-  async keepOnly(isWanted) {
-    const { pads, cells } = this.#begin("readwrite");
-    for (const kernel of (await done(pads.getAllKeys())).filter((kernel) => !isWanted(kernel))) {
-      pads.delete(kernel);
-      cells.delete(cellsOf(kernel));
+    try {
+      await done(transaction);
+    } catch (error) {
+      for (const cell of changed) this.#stored.delete(cell);
+      throw error;
     }
   }
 
+  async remove(kernel) {
+    const stores = this.#begin("readwrite");
+    for (const name in KEYS) stores[name].delete(beneath(kernel));
+    await done(stores.transaction);
+  }
+
+  #writeOutputs(store, cell) {
+    const { kernel, place } = cell;
+    const [before, now] = [this.#stored.get(cell), versionsIn(cell)];
+    if (!before) store.delete(beneath(kernel, place));
+    for (const serial of before?.keys() ?? []) if (!now.has(serial)) store.delete([kernel, place, serial]);
+    for (const output of cell.outputs) {
+      if (before?.get(output.serial) !== output.version) store.put({ ...output, kernel, place });
+    }
+    this.#stored.set(cell, now);
+  }
+
   #begin(mode) {
-    const transaction = this.#database.transaction(["pads", "cells"], mode);
-    return { transaction, pads: transaction.objectStore("pads"), cells: transaction.objectStore("cells") };
+    const transaction = this.#database.transaction(Object.keys(KEYS), mode);
+    const stores = Object.keys(KEYS).map((name) => [name, transaction.objectStore(name)]);
+    return { transaction, ...Object.fromEntries(stores) };
   }
 }

@@ -131,8 +131,6 @@ class KernelUpdate(PolicyOptions, forbid_unknown_fields=True):
 
 
 class KernelQuery(msgspec.Struct, omit_defaults=True):
-    """Which kernels to list."""
-
     label: Annotated[list[str], msgspec.Meta(max_length=32)] = []  # each is KEY=VALUE, or KEY for any value
     alias: str | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)] | None = None

@@ -6,8 +6,12 @@ from playwright.sync_api import expect
 def visit(page, server, kernel=None):
     page.goto(f"{server.url}/#token={server.token}")
     if kernel:
-        page.locator(f"#kernels a[href$='{kernel[13:]}']").click()
-        expect(page.locator("#kernels [aria-current]")).to_have_attribute("href", f"#kernel={kernel[13:]}")
+        choose(page, kernel)
+
+
+def choose(page, kernel):
+    page.locator(f"#kernels a[href$='{kernel[13:]}']").click()
+    expect(page.locator("#kernels [aria-current]")).to_have_attribute("href", f"#kernel={kernel[13:]}")
 
 
 def press(page, name):

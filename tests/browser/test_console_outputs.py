@@ -70,7 +70,28 @@ def test_what_is_redrawn_shows_its_last_state(page, kernel):
     cell.get_by_label("Name?").fill("ada")
     page.keyboard.press("Enter")
     expect(cell.locator(".output")).to_contain_text("'ADA'")
+    expect(page.get_by_label("Python code")).to_be_focused()
     page.shoot("redrawn")
+    page.reload()
+    expect(shown.locator("pre")).to_contain_text(["round 2", "'second'", "30/30", "inner 2"])
+    assert "inner 1" not in shown.inner_text()
+    expect(page.locator("#run")).to_be_in_viewport()
+
+
+def test_a_crash_and_a_restart_end_their_cells(page, kernel):
+    expect(run(page, "import os; os._exit(1)").locator(".message")).to_be_visible()
+    expect(run(page, "x = 1; x")).to_contain_text("1")
+    press(page, "Restart")
+    press(page, "Restart it")
+    expect(page.locator("#restart")).not_to_have_attribute("aria-busy", "true")
+    expect(run(page, "x")).to_contain_text("NameError")
+
+
+def test_lists_and_media_say_what_they_are(page, kernel):
+    forms = [{"text/markdown": "3. [x] done\n4. [ ] to do"}, {"text/html": "<audio>Unsupported</audio>"}]
+    shown = run(page, f"for form in {forms}: display(form, raw=True)")
+    expect(shown.locator("ol[start='3'] li")).to_have_text(["☑ done", "☐ to do"])
+    expect(shown).to_contain_text("[audio, which plays only in JupyterLab]")
 
 
 def test_an_error_leads_with_its_message_and_cut_output_says_so(page, kernel):
@@ -83,4 +104,6 @@ def test_an_error_leads_with_its_message_and_cut_output_says_so(page, kernel):
     kept = [int(line) for line in lines if line.isdigit()]
     assert (kept[0], kept[-1], note) == (0, 59_999, f"[{60_000 - len(kept):,} lines were cut here]")
     expect(run(page, "print('x' * 10**6)")).to_contain_text("x [the rest of this line was cut]")
+    table = run(page, "display({'text/html': '<table>' + '<tr><td>1' * 10_001}, raw=True)")
+    expect(table).to_contain_text("[this was cut after 20,000 elements of HTML]")
     expect(run(page, "for n in range(350): display(n)")).to_contain_text("99[50 outputs were cut here]150")

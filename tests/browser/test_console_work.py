@@ -3,10 +3,11 @@
 import contextlib
 
 import pytest
-from consoles import draft, enter, press, run, visit
+from consoles import choose, draft, enter, looks, press, run, visit
 from playwright.sync_api import expect
 
 from gateways import Gateway, Server
+from helpers import wait_for
 from listeners import free_port, nginx
 
 COUNT = """import os, time
@@ -14,6 +15,12 @@ n = 0
 while not os.path.exists("stop"):
     print(n := n + 1, flush=True)
     time.sleep(0.02)"""
+THREADED = """import os, threading, time
+def wait(name):
+    while not os.path.exists(name): time.sleep(0.02)
+threading.Thread(target=lambda: [wait("later"), print("late", flush=True)]).start()
+print("early", flush=True)
+wait("stop")"""
 LEFT = "async () => [await indexedDB.databases(), {...sessionStorage}, {...localStorage}, document.cookie]"
 
 
@@ -145,8 +152,96 @@ def test_a_second_tab_takes_a_kernel_over_and_one_that_has_gone_stays_chosen(pag
     expect(page.locator(".cell")).to_have_count(2)
     ada.http.delete(kernel)
     expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
-    expect(page.locator(".composer")).to_be_hidden()
+    expect(page.get_by_role("button", name="Run", exact=True)).to_be_hidden()
     assert (page.locator(".cell").count(), page.url.endswith(kernel[13:])) == (2, True)
+
+
+def test_a_tab_that_returns_to_a_kernel_has_what_another_did_there(page, ada):
+    first, second = ada.create(), ada.create()
+    visit(page, ada, first)
+    run(page, "1")
+    choose(page, second)
+    visit(other := page.context.new_page(), ada, first)
+    run(other, "2")
+    other.close()
+    choose(page, first)
+    expect(page.locator(".cell")).to_have_count(2)
+    run(page, "3")
+    page.reload()
+    expect(page.locator(".output")).to_have_text(["1", "2", "3"])
+
+
+def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_ones_is_not(page, site, ada):
+    expiring, stopping = ada.create(alias="expiring"), ada.create()
+    visit(page, ada, expiring)
+    run(page, "'my only copy'")
+    draft(page, "half a thought")
+    choose(page, stopping)
+    run(page, "'throwaway'")
+    ada.http.delete(expiring)
+    press(page, "Stop")
+    press(page, "Stop it")
+    expect(page.locator("#kernels li")).to_have_count(0)
+    page.reload()
+    page.get_by_text("Cells of kernels that have gone").click()
+    expect(page.locator("#ended a")).to_have_text(["expiring"])
+    page.locator("#ended a").click()
+    expect(page.locator(".output")).to_have_text("'my only copy'")
+    assert editor(page) == "half a thought"
+    looks(page, "ended")
+    press(page, "Forget it")
+    press(page, "Forget its cells")
+    expect(page.get_by_text("No kernels yet")).to_be_visible()
+    for kernel in (expiring, stopping):
+        page.goto(f"{site.url}/#kernel={kernel[13:]}")
+        page.reload()
+        expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
+        assert page.locator(".cell").count() == 0
+
+
+def test_a_slow_fork_does_not_take_the_page_from_one_who_has_moved_on(page, ada):
+    parent, other = ada.create(), ada.create()
+    visit(page, ada, parent)
+    held = []
+    page.route("**/fork", lambda route: held.append(route))
+    with page.expect_request("**/fork"):
+        press(page, "Fork")
+    choose(page, other)
+    held[0].continue_()
+    expect(page.locator("#fork")).not_to_have_attribute("aria-busy", "true")
+    expect(page.locator("#kernels li")).to_have_count(3)
+    assert page.url.endswith(other[13:])
+
+
+def test_a_reload_leaves_a_paused_cell_paused_and_loses_no_line_of_its_threads(page, ada):
+    visit(page, ada, kernel := ada.create())
+    cell = enter(page, THREADED)
+    expect(cell.locator(".output")).to_have_text("early")
+    press(page, "Suspend")
+    for _ in ("before", "after"):
+        expect(cell.locator(".status")).to_contain_text("Paused")
+        page.reload()
+    wait_for(lambda: ada.http.get(kernel).json()["connections"] == 1)
+    expect(page.locator("#files-note")).to_contain_text("asleep")
+    assert ada.state(kernel) == "suspended"
+    press(page, "Resume")
+    expect(cell.locator(".status")).to_have_text("Running…")
+    ada.http.put(f"{kernel}/files/stop")
+    expect(cell.locator(".status")).to_contain_text("[1]")
+    ada.http.put(f"{kernel}/files/later")
+    expect(cell.locator(".output")).to_have_text("early late")
+
+
+def test_a_kernels_own_token_is_shown_no_cells_of_its_owners(page, ada):
+    private, shared = ada.create(), ada.create()
+    visit(page, ada, private)
+    run(page, "'hush-hush'")
+    token = ada.http.post(f"{shared}/tokens", json={}).json()["token"]
+    page.evaluate("token => location.hash = `token=${token}`", token)
+    expect(page.locator("#kernels li")).to_have_count(1)
+    page.evaluate("id => location.hash = `kernel=${id}`", private[13:])
+    expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
+    assert "hush" not in page.content()
 
 
 def test_files_stay_current_without_keeping_it_awake_and_an_upload_asks_first(page, ada, tmp_path):
@@ -159,6 +254,10 @@ def test_files_stay_current_without_keeping_it_awake_and_an_upload_asks_first(pa
         press(page, answer)
         expect(page.locator("#files-note")).to_contain_text("Drop a file")
         assert ada.http.get(f"{kernel}/files/a.txt").content == content
+    run(page, "!mkdir real && touch real/inner && ln -s real link")
+    page.get_by_role("button", name="link", exact=True).click()
+    expect(page.locator("#folder")).to_have_text("link/")
+    expect(page.get_by_title("Download inner")).to_be_visible()
     ada.http.patch(kernel, json={"idle_suspend": 3}).raise_for_status()
     expect(page.locator("#files-note")).to_contain_text("asleep")
     expect(page.locator("#kernel-name .state")).to_have_text("suspended")
