@@ -7,9 +7,12 @@ import signal
 import urllib.parse
 
 import pytest
+from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 import clusters
+from browser import consoles
+from browser.conftest import errors, page  # noqa: F401
 from clusters import details, value, whole_cell
 from doors.test_ports import ECHO, dial, echoed, visit
 from helpers import DEADLINE, WARMCELL, is_alive, result_of, vmms, wait_for, write_files
@@ -168,4 +171,20 @@ def test_a_frozen_workers_vm_ends_before_its_kernel_runs_elsewhere_with_whole_fi
         first.process.send_signal(signal.SIGCONT)
     wait_for(lambda: not first.has_copy(kernel))
     assert (vmms(first.process.pid), value(first, kernel, "'moved' in globals()")) == ([], True)
+    second.http.delete(kernel).raise_for_status()
+
+
+def test_the_console_lists_the_workers_and_follows_a_cell_that_moves(pair, page, errors):  # noqa: F811
+    first, second = pair
+    consoles.visit(page, second, kernel := first.create())
+    consoles.press(page, "Usage")
+    for worker in pair:
+        expect(page.get_by_role("row", name=worker.url)).to_contain_text("Ready")
+    consoles.looks(page, "workers")
+    consoles.press(page, "Close")
+    expect((cell := consoles.enter(page, COUNT)).locator(".stdout")).to_be_visible()
+    first.stop()
+    second.http.put(f"{kernel}/files/stop", content=b"").raise_for_status()
+    last = int(consoles.run(page, "n").inner_text())
+    assert cell.locator(".output").inner_text().split() == [str(n + 1) for n in range(last)]
     second.http.delete(kernel).raise_for_status()
