@@ -98,6 +98,18 @@ def test_a_worker_that_is_cut_off_suspends_its_kernels_before_another_takes_them
     assert cluster.holder(kernel) == second.id
 
 
+def test_no_cell_begins_between_the_loss_of_a_lease_and_the_suspend(cluster):
+    worker = cluster.start(LEASE)
+    host = "__import__('sys').modules['warmcell.cluster.host']"
+    stall = f"{host}.ClusterHost.give_up_all = lambda *_, host={host}: host.asyncio.Event().wait()"
+    value(worker, kernel := worker.create(), stall)
+    with worker.channels(kernel) as channels:
+        worker.database.cut()
+        wait_for(lambda: "cannot renew its lease" in worker.log.read_text())
+        assert "too late" not in whole_cell(channels, channels.execute("print('too late')"))[0]
+    worker.kill()
+
+
 @pytest.mark.parametrize("fault", ["cut", "stall"])
 def test_an_outage_of_the_database_longer_than_the_lease_loses_nothing(cluster, fault):
     workers = first, second = cluster.start(LEASE), cluster.start(LEASE)
