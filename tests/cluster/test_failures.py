@@ -106,8 +106,9 @@ def test_no_cell_begins_between_the_loss_of_a_lease_and_the_suspend(cluster):
     with worker.channels(kernel) as channels:
         worker.database.cut()
         wait_for(lambda: "cannot renew its lease" in worker.log.read_text())
-        assert "too late" not in whole_cell(channels, channels.execute("print('too late')"))[0]
+        printed, _ = whole_cell(channels, channels.execute("print('too late')"))
     worker.kill()
+    assert "too late" not in printed
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall"])
