@@ -24,7 +24,7 @@ sales = pd.DataFrame(100 + steps.cumsum(axis=0), days, ["North", "South", "West"
 sales.to_csv("sales.csv")
 sales.plot(title="Daily sales", figsize=(8, 2.8));`;
 
-export const chosenInAddress = () => location.hash.match(/^#kernel=([0-9a-f-]{36})$/)?.[1] ?? null;
+const chosenInAddress = () => location.hash.match(/^#kernel=([0-9a-f-]{36})$/)?.[1] ?? null;
 
 export class Desk {
   #kernels = new Map();
@@ -60,7 +60,7 @@ export class Desk {
     }
   }
 
-  // Only this changes the chosen kernel.
+  // The chosen kernel is always the one in the address.
   async followAddress() {
     const id = (this.#chosen = chosenInAddress());
     if (id && !this.#kernels.has(id)) {
@@ -80,7 +80,7 @@ export class Desk {
     try {
       if (all || !this.#kernels.has(id) || Date.now() - this.#listedAt > LIST_MS * this.#kernels.size) {
         const kernels = await api.get("kernels");
-        if (ticket === this.#latest) this.#take(kernels);
+        if (ticket === this.#latest && this.#take(kernels)) this.#listEnded();
       } else {
         const kernel = await api.get("kernels", id);
         if (ticket === this.#latest) this.#note(kernel);
@@ -95,11 +95,12 @@ export class Desk {
     }
   }
 
+  // Returns whether any kernel has come or gone.
   #take(kernels) {
     const before = this.#kernels;
     [this.#kernels, this.#listedAt] = [new Map(kernels.map((kernel) => [kernel.id, kernel])), Date.now()];
-    this.list.show(kernels);
-    if (before.size !== kernels.length || kernels.some(({ id }) => !before.has(id))) this.#listEnded();
+    this.list.show(this.#kernels);
+    return before.size !== kernels.length || kernels.some(({ id }) => !before.has(id));
   }
 
   async #listEnded() {

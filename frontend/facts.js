@@ -43,11 +43,10 @@ export function showFacts(kernel, parent, caller) {
     ["Network", doors ? count(doors, "door") : "None"],
     footprint(about),
     countdown(about),
+    ["Started in", latency(about.latency.start)],
+    ["Resumed in", latency(about.latency.resume)],
   ];
-  fill(
-    $("#facts"),
-    terms([...facts, ["Started in", latency(about.latency.start)], ["Resumed in", latency(about.latency.resume)]]),
-  );
+  fill($("#facts"), terms(facts));
   const [was, now] = about.state === "suspended" ? [$("#suspend"), $("#resume")] : [$("#resume"), $("#suspend")];
   const hadFocus = document.activeElement === was;
   [was.hidden, now.hidden] = [true, false];

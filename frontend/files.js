@@ -55,13 +55,8 @@ export class Files {
     if (entries instanceof Error)
       return entries.isPassing || this.#say(`The files cannot be listed: ${entries.message}`);
     this.#list([...(folder.length ? [{ name: "..", type: "folder" }] : []), ...entries.slice(0, MAX_SHOWN)]);
-    this.#say(
-      (entries.length > MAX_SHOWN
-        ? `Only the first ${MAX_SHOWN} are shown. `
-        : entries.length
-          ? ""
-          : "No files yet. ") + HINT,
-    );
+    if (entries.length > MAX_SHOWN) this.#say(`Only the first ${MAX_SHOWN} are shown. ${HINT}`);
+    else this.#say(entries.length ? HINT : `No files yet. ${HINT}`);
   }
 
   #say(words) {

@@ -19,9 +19,9 @@ export class KernelList {
     $("nav").onkeydown = (event) => this.#move(event);
   }
 
-  // They come oldest first, and are shown the other way.
-  show(kernels) {
-    const byId = new Map(kernels.map((kernel) => [kernel.id, kernel]));
+  // They come by id, oldest first, and are shown the other way.
+  show(byId) {
+    const kernels = Array.from(byId.values());
     for (const [id, { item }] of this.#rows) if (!byId.has(id) && this.#rows.delete(id)) item.remove();
     for (const kernel of kernels) this.update(kernel, byId.get(kernel.warmcell.parent));
     const asleep = kernels.filter((kernel) => kernel.warmcell.state === "suspended").length;

@@ -23,7 +23,7 @@ from websockets.exceptions import ConnectionClosed
 import fake
 from gateways import Gateway, Server
 from helpers import DEADLINE, WARMCELL, wait_for
-from listeners import free_port, postgresql
+from listeners import free_port, postgresql, run_nginx
 
 BUCKET, KEY_ID, SECRET_KEY = "warmcell", "tests", "not-a-secret"
 COUNT = "n = 0\nwhile 'stop' not in files:\n    pass\n    n += 1\n    print(n)"  # for the fake backend
@@ -243,35 +243,20 @@ class Cluster:
 @contextlib.contextmanager
 def balancer(folder, workers):
     """nginx, which sends each request to the next worker. It gives what has a Gateway's methods."""
-    port, first = free_port(), workers[0]
+    first = workers[0]
     upstream = "".join(f"server {worker.url.removeprefix('http://')};" for worker in workers)
-    temporary = "".join(
-        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    (folder / "nginx.conf").write_text(f"""
-        daemon off; master_process off; pid nginx.pid; events {{}}
-        http {{
-            access_log off; {temporary} client_max_body_size 0; upstream workers {{ {upstream} }}
-            map $http_upgrade $upgrading {{ default upgrade; '' close; }}
-            server {{
-                listen 127.0.0.1:{port};
-                location / {{
-                    proxy_pass http://workers; proxy_http_version 1.1; proxy_read_timeout 1h;
-                    proxy_buffering off; proxy_request_buffering off; proxy_set_header Host $http_host;
-                    proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $upgrading;
-                }}
-            }}
-        }}""")
-    command = [Path(sys.prefix, "nginx/usr/sbin/nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]
-    with subprocess.Popen(command) as nginx:
-        try:
-            wait_for((folder / "nginx.pid").exists)
-            front = Server(f"http://127.0.0.1:{port}", first.token)
-            front.tokens = first.tokens
-            front.owner = lambda *arguments: Server(front.url, first.tokens("create", *arguments))
-            yield front
-        finally:
-            nginx.terminate()
+    http = f"""client_max_body_size 0; upstream workers {{ {upstream} }}
+        map $http_upgrade $upgrading {{ default upgrade; '' close; }}"""
+    location = """location / {
+        proxy_pass http://workers; proxy_http_version 1.1; proxy_read_timeout 1h;
+        proxy_buffering off; proxy_request_buffering off; proxy_set_header Host $http_host;
+        proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $upgrading;
+    }"""
+    with run_nginx(folder, location, http) as url:
+        front = Server(url, first.token)
+        front.tokens = first.tokens
+        front.owner = lambda *arguments: Server(front.url, first.tokens("create", *arguments))
+        yield front
 
 
 def value(server, kernel, code):

@@ -163,18 +163,23 @@ def postgresql(folder):
             server.terminate()
 
 
-@contextlib.contextmanager
 def nginx(folder, upstream):
-    """With the `location` from the manual."""
-    (folder := folder / "nginx").mkdir()  # as root, it gives this folder away
+    """A proxy to one gateway, with the `location` from the manual."""
     location = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)[1]
+    return run_nginx(folder, location.replace("http://127.0.0.1:8888", upstream))
+
+
+@contextlib.contextmanager
+def run_nginx(folder, location, http=""):
+    """Run nginx with one server, and give its URL. `http` has more directives for that block."""
+    (folder := folder / "nginx").mkdir()  # as root, it gives this folder away
     port = free_port()
     paths = "".join(
         f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (folder / "nginx.conf").write_text(
         f"daemon off; master_process off; pid {folder}/pid; events {{}} http {{ access_log off; {paths}"
-        f"server {{ listen 127.0.0.1:{port}; {location.replace('http://127.0.0.1:8888', upstream)} }} }}"
+        f"{http} server {{ listen 127.0.0.1:{port}; {location} }} }}"
     )
     program = Path(sys.prefix, "nginx/usr/sbin/nginx")
     with subprocess.Popen([program, "-e", "stderr", "-c", folder / "nginx.conf"]) as process:

@@ -47,7 +47,7 @@ class ClusterService(LocalService):
         return await super().create(wanted)
 
     async def get(self, id: str) -> KernelHandle:
-        if id in self._host.kernels:
+        if self.holds(id):
             self.find(id)
         else:
             await self._row(id)
@@ -57,7 +57,7 @@ class ClusterService(LocalService):
         return list(map(self.model_of, await ask(self._placements.page, self.scope, query or KernelQuery())))
 
     async def describe(self, id: str) -> KernelModel:
-        if id in self._host.kernels:
+        if self.holds(id):
             return self._live_model(self.find(id)[1])
         return (await self._row(id)).describe()
 
@@ -72,13 +72,13 @@ class ClusterService(LocalService):
         try:
             return super().find(id)
         except NotFound:
-            if id not in self._host.kernels and self._host.has_copy(id):
+            if not self.holds(id) and self._host.has_copy(id):
                 raise moving() from None
             raise
 
     async def remove(self, id: str) -> None:
         await self._host.settled(id)
-        if id in self._host.kernels:
+        if self.holds(id):
             await super().remove(id)
         else:
             await self._host.remove_unheld(await self._row(id))

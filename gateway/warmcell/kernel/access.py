@@ -48,7 +48,7 @@ class KernelAccess(KernelStatus, abc.ABC):
         return await self.call_if_running(calls.CpuSeconds()) or 0
 
     async def call_if_running(self, request: Call[T]) -> T | None:
-        """Ask its agent. That neither wakes the kernel nor counts as use."""
+        """Ask its agent, or give None if the kernel is not running. Asking does not count as use."""
         async with self.held():
             if self._state is not State.RUNNING:
                 return None

@@ -79,6 +79,7 @@ class Subscriber:
         had = next((place for place, message in enumerate(self._inbox, 1) if message.id == message_id), 0)
         for _ in range(had):
             self.take()
+        if had:
             self.missed = 0
         self._tail, self._tail_bytes = deque(), 0
 

@@ -161,7 +161,7 @@ class Admission:
         for managed in self._kernels:
             found[managed.record.owner].kernels += 1
         for held in self._held(None, with_vms=True, with_files=True):
-            found[held.owner].add(0, *held[1:])
+            found[held.owner].add(0, held.running, held.memory_mib, held.stored_mib)
         found.pop("", None)  # spares make way
         return found
 

@@ -11,7 +11,7 @@ class CallerModel(msgspec.Struct):
 
 
 class Use(msgspec.Struct):
-    """As the settings `max_FIELD` and `owner_max_FIELD` count it. As a limit, 0 is none."""
+    """What is in use, as `max_FIELD` and `owner_max_FIELD` count it; or those limits, where 0 is none."""
 
     kernels: int = 0
     running: int = 0

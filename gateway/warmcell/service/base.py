@@ -318,8 +318,9 @@ class Channels(abc.ABC):
         return message
 
     def go_on_after(self, message_id: str) -> None:  # noqa: B027
-        """For a client that may lose what it was last sent, as a page does, and names the last that it has.
+        """Skip the messages up to this one, which is the last that the client has.
 
+        This is for a client that may lose what it was last sent, as a page does.
         From now on, some of what it has taken is kept for a reconnect too.
         """
 

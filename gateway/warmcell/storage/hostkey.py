@@ -38,7 +38,7 @@ def derive_all(home: Path, purpose: bytes) -> list[bytes]:
 
 
 def derive_own(home: Path, purpose: bytes) -> bytes:
-    """With the key in `home`, for what release e38898d stored with no data key."""
+    """A key from the host key in `home`, for what release e38898d stored with no data key."""
     return derive_all(home, purpose)[-1]
 
 
