@@ -1,6 +1,7 @@
 """A real `warmcell serve`, and a WebSocket client that frames messages with Jupyter Server's own code."""
 
 import contextlib
+import functools
 import json
 import re
 import signal
@@ -13,12 +14,14 @@ from click.testing import CliRunner
 from jupyter_client.jsonutil import json_default
 from jupyter_client.session import Session
 from jupyter_server.services.kernels.connection import base as framing
-from websockets.sync.client import connect
+from websockets.sync import client
 
 from helpers import DEADLINE, WARMCELL
 from warmcell.cli import main
 
 V1 = "v1.kernel.websocket.jupyter.org"
+
+connect = functools.partial(client.connect, open_timeout=DEADLINE)
 
 
 class Server:

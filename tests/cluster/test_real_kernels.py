@@ -8,13 +8,13 @@ import urllib.parse
 
 import pytest
 from playwright.sync_api import expect
-from websockets.sync.client import connect
 
 import clusters
 from browser import consoles
 from browser.conftest import errors, page  # noqa: F401
 from clusters import details, value, whole_cell
 from doors.test_ports import ECHO, dial, echoed, visit
+from gateways import connect
 from helpers import DEADLINE, WARMCELL, is_alive, result_of, vmms, wait_for, write_files
 from warmcell import Catalog, Sandbox
 from warmcell._util.units import MIB

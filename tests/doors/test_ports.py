@@ -11,8 +11,8 @@ import urllib.parse
 
 import httpx
 import pytest
-from websockets.sync.client import connect
 
+from gateways import connect
 from helpers import DEADLINE, WARMCELL, result_of, wait_for
 from warmcell import AsyncSandbox, Sandbox
 from warmcell.errors import InvalidInput, Unsupported

@@ -4,9 +4,8 @@ import urllib.parse
 
 import pytest
 from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
-from gateways import V1
+from gateways import V1, connect
 from helpers import wait_for
 
 

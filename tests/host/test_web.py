@@ -60,11 +60,25 @@ def test_cors_for_a_site_that_is_allowed(serve, tmp_path):
             assert channels.printed(channels.execute("print(1)")) == "1\n"
 
 
-def test_tls(serve, tmp_path):
+@pytest.fixture
+def trust(tmp_path):
+    """A client's TLS context, for the certificate in both.pem and its authority in ca.pem."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both.pem")
-    trust = ssl.create_default_context(cafile=tmp_path / "ca.pem")
+    return ssl.create_default_context(cafile=tmp_path / "ca.pem")
+
+
+def test_no_session_ticket_races_a_threaded_clients_first_request(serve, tmp_path, trust):
+    with (
+        serve(tmp_path, "--tls-cert", tmp_path / "both.pem", verify=trust) as gateway,
+        gateway.http.stream("GET", "/healthz") as answer,
+    ):
+        tls = answer.extensions["network_stream"].get_extra_info("ssl_object")
+        assert (tls.version(), tls.session.has_ticket) == ("TLSv1.3", False)
+
+
+def test_tls(serve, tmp_path, trust):
     with (
         serve(tmp_path, "--tls-cert", tmp_path / "both.pem", verify=trust) as gateway,
         gateway.kernel() as kernel,

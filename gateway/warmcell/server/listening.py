@@ -25,6 +25,8 @@ def tls_context(settings: Settings) -> ssl.SSLContext | None:
             raise InvalidInput("`tls_key` is set, so set `tls_cert` too")
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    # Python's threaded WebSocket client can lose its request if a session ticket arrives while it is sent.
+    context.num_tickets = 0
     try:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
     except OSError as error:
