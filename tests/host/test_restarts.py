@@ -5,11 +5,12 @@ import io
 
 import pytest
 
-from helpers import Peer, create, reply, until
+from helpers import Peer, create, printed, reply, until
 from warmcell import workspace
-from warmcell.errors import Unsupported
+from warmcell.errors import HostError, Unsupported
 from warmcell.kernel import files
 from warmcell.kernel.execute import execute
+from warmcell.kernel.supervisor import MEMORY_LOST
 from warmcell.service import sdk_cells
 
 
@@ -44,6 +45,22 @@ async def test_the_news_is_kept_for_a_later_gateway(open_manager):
         async with open_manager() as manager:
             [managed] = manager.kernels.values()
             assert (managed.kernel.memory_lost, await restarted(managed.kernel)) == (False, expected)
+
+
+@pytest.mark.parametrize("first", ["the SDK's own", "of a client that is away", "of a client that has left"])
+async def test_lost_memory_is_explained_to_the_first_cell_that_anyone_sees(open_manager, first):
+    with pytest.raises(HostError, match="could not be suspended"):
+        async with open_manager() as manager:
+            (await create(manager)).kernel.process.machine.fill_disk()
+    async with open_manager() as manager:
+        [managed] = manager.kernels.values()
+        watcher, sender = Peer(kernel := managed.kernel), Peer(kernel)
+        sender.client.set_away("away" in first)
+        if "left" in first:
+            sender.client.close()
+        await sender.execute(sdk_cells.call("unseen").code if "SDK" in first else "1")
+        told = [printed(await watcher.answers(await watcher.execute("1"))) for _ in range(2)]
+        assert told == [f"{MEMORY_LOST}\n", ""]
 
 
 async def test_a_restart_that_was_asked_for_is_news_only_to_the_cell_that_it_ends(kernel):

@@ -11,12 +11,16 @@ from warmcell.kernel.lifecycle import State
 from warmcell.kernel.subscribers import Subscriber
 from warmcell.protocol.activity import POLLS
 from warmcell.protocol.message import Message
-from warmcell_guest.shared import wire
+from warmcell_guest.shared import extensions, wire
 from warmcell_guest.shared.wire import Lane
 
 
 class _Options(msgspec.Struct):
     restart: bool = False
+
+
+class _Cell(msgspec.Struct):
+    code: str = ""
     silent: bool = False
 
 
@@ -34,7 +38,7 @@ async def send(kernel: Kernel, subscriber: Subscriber, message: Message) -> None
             kernel.deliver(*kernel.messages.acknowledge_shutdown(message, restart))
             await kernel.shut_down(RESTART_GRACE if restart else 0)
         else:
-            await _forward(kernel, message)
+            await _forward(kernel, subscriber, message)
     except WarmcellError as error:
         kernel.deliver(*kernel.messages.refuse(message, error))
 
@@ -50,7 +54,7 @@ async def _interrupt(kernel: Kernel, subscriber: Subscriber, request: Message) -
     kernel.deliver(*answers)
 
 
-async def _forward(kernel: Kernel, message: Message) -> None:
+async def _forward(kernel: Kernel, subscriber: Subscriber, message: Message) -> None:
     parts = message.to_parts()
     if message.lane is Lane.IOPUB:
         raise InvalidInput("clients cannot publish on iopub")
@@ -70,7 +74,7 @@ async def _forward(kernel: Kernel, message: Message) -> None:
         process.activity.sending(message)
         process.link.send(message.lane, parts)
         if (kernel.memory_lost or kernel.waiting_for) and _shows_output(message):
-            if kernel.take_memory_lost():
+            if subscriber.is_present and not _is_service_call(message) and kernel.take_memory_lost():
                 kernel.deliver(kernel.messages.notice(kernel.explain_loss(), message.header))
             if kernel.waiting_for:
                 kernel.deliver(kernel.messages.paused(kernel.waiting_for, message.header))
@@ -78,8 +82,12 @@ async def _forward(kernel: Kernel, message: Message) -> None:
 
 def _shows_output(request: Message) -> bool:
     with contextlib.suppress(InvalidInput):  # it has been sent, and so must not be refused too
-        return request.type == "execute_request" and not request.read(_Options).silent
+        return request.type == "execute_request" and not request.read(_Cell).silent
     return False
+
+
+def _is_service_call(request: Message) -> bool:
+    return request.read(_Cell).code.startswith(extensions.SERVICE_CALL)
 
 
 def _answers_poll(kernel: Kernel, poll: Message) -> bool:

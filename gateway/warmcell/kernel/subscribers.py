@@ -44,6 +44,10 @@ class Subscriber:
         self.changes = aio.Notifier()
 
     @property
+    def is_present(self) -> bool:
+        return not self._away and not self.closed
+
+    @property
     def full_for(self) -> float | None:
         """For how many seconds its inbox has been full, if it is."""
         return time.monotonic() - self._full_at if self._is_full() else None
@@ -140,7 +144,7 @@ class Subscriber:
             await self.changes.until(lambda: not self._is_full(), left if left > 0 else timeout)
 
     def _is_full(self) -> bool:
-        return self.bytes > MAX_INBOX and not self._away and not self.closed
+        return self.bytes > MAX_INBOX and self.is_present
 
     def _count(self, message: Message, sign: int) -> None:
         size = sign * (message.size + _OVERHEAD)
