@@ -8,8 +8,8 @@ const KEPT_MS = 30 * 24 * 3600 * 1000;
 // Returns how many there are.
 export async function showEnded(storage, isGone) {
   const ended = [];
-  for (const pad of (await storage.list()).filter(({ kernel }) => isGone(kernel))) {
-    if (Date.now() - pad.savedAt > KEPT_MS) await storage.remove(pad.kernel);
+  for (const pad of await storage.listGone(isGone)) {
+    if (Date.now() - pad.goneAt > KEPT_MS) await storage.remove(pad.kernel);
     else if (!pad.isEmpty) ended.push(pad);
   }
   ended.sort((one, other) => other.savedAt - one.savedAt);

@@ -38,8 +38,16 @@ export class Storage {
   // Called when any tab erases it.
   onErased = () => {};
 
-  async list() {
-    return done(this.#begin("readonly").pads.getAll());
+  // The pads whose kernels have gone. Each one's `goneAt` is when that was first noticed.
+  async listGone(isGone) {
+    const { pads, transaction } = this.#begin("readwrite");
+    const all = await done(pads.getAll());
+    for (const pad of all) {
+      const goneAt = isGone(pad.kernel) ? (pad.goneAt ?? Date.now()) : undefined;
+      if (goneAt !== pad.goneAt) pads.put(Object.assign(pad, { goneAt }));
+    }
+    await done(transaction);
+    return all.filter(({ goneAt }) => goneAt);
   }
 
   async read(kernel) {

@@ -89,9 +89,11 @@ def test_a_crash_and_a_restart_end_their_cells(page, kernel):
 
 def test_lists_and_media_say_what_they_are(page, kernel):
     forms = [{"text/markdown": "3. [x] done\n4. [ ] to do"}, {"text/html": "<audio>Unsupported</audio>"}]
+    forms.append({"text/html": "<progress value=3 max=12></progress>"})
     shown = run(page, f"for form in {forms}: display(form, raw=True)")
     expect(shown.locator("ol[start='3'] li")).to_have_text(["☑ done", "☐ to do"])
     expect(shown).to_contain_text("[audio, which plays only in JupyterLab]")
+    expect(shown.locator("progress")).to_have_js_property("position", 0.25)
 
 
 def test_an_error_leads_with_its_message_and_cut_output_says_so(page, kernel):

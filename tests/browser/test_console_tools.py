@@ -12,12 +12,15 @@ from fake.index import Index
 from gateways import Gateway
 from helpers import write_files
 from warmcell import Catalog
+from warmcell.image import images
+from warmcell.image.recipe import Recipe
 
 
 @pytest.fixture(scope="module")
 def gateway(template, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     flags = "--owner-max-kernels=20", "--egress-allow=api.example.com"  # which no test here connects to
+    flags += ("--base-path=/warmcell",)
     with (
         Index(tmp_path_factory.mktemp("index")) as index,
         Gateway(folder, *flags, launch={"env": os.environ | index.env}) as running,
@@ -121,6 +124,7 @@ def test_one_kernel_is_found_among_a_thousand_by_keyboard_and_on_a_phone(page, e
     """They are the fake backend's."""
     real = gateway
     launch = {"env": os.environ | {"WARMCELL_HOME": str(tmp_path / "home")}}
+    images.remember(tmp_path / "home", Recipe(name="maps"))
 
     def from_a_real_gateway(route):  # the fake's has no tools, and so no editor
         route.fulfill(response=route.fetch(url=f"{real.url}/static/{route.request.url.rpartition('/')[2]}"))
@@ -155,8 +159,10 @@ def test_one_kernel_is_found_among_a_thousand_by_keyboard_and_on_a_phone(page, e
         expect(page.get_by_role("button", name="Download notebook")).to_be_focused()
 
         press(page, "New kernel with options")
+        page.get_by_label("Start from").select_option(label="The image maps")
         page.get_by_label("Size").select_option(index=1)
         fill(page, "Name", "small")
         expect(page.locator("#kernel-name button")).to_have_text("small")
-        assert gateway.http.get("/api/kernels?alias=small").json()[0]["warmcell"]["size"]["memory_mib"] == 512
+        made = gateway.http.get("/api/kernels?alias=small").json()[0]["warmcell"]
+        assert (made["image"], made["size"]["memory_mib"]) == ("maps", 512)
         gateway.kill()  # so that it need not suspend them all

@@ -1,13 +1,14 @@
 """The console keeps a person's work, and keeps it from the next. All through nginx, under a base path."""
 
 import contextlib
+import datetime
 
 import pytest
 from consoles import choose, draft, enter, looks, press, run, visit
 from playwright.sync_api import expect
 
 from gateways import Gateway, Server
-from helpers import wait_for
+from helpers import wait_for, write_files
 from listeners import free_port, nginx
 
 COUNT = """import os, time
@@ -197,6 +198,38 @@ def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_one
         page.reload()
         expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
         assert page.locator(".cell").count() == 0
+
+
+def test_cells_stay_for_thirty_days_after_their_kernel_is_seen_to_have_gone(page, site, ada):
+    def return_after(days):
+        page.clock.set_system_time(datetime.datetime.now(datetime.UTC) + datetime.timedelta(days))
+        page.goto(f"{site.url}/#kernel={other[13:]}")
+        page.reload()
+        expect(page.locator("#kernel-name button")).to_have_text("other")
+        return page.locator("#ended a").all_text_contents()
+
+    other = ada.create(alias="other")
+    visit(page, ada, old := ada.create(alias="old"))
+    run(page, "'my only copy'")
+    assert return_after(90) == []
+    ada.http.delete(old)
+    assert [return_after(days) for days in (90, 119, 121, 90)] == [["old"], ["old"], [], []]
+
+
+def test_a_dropped_file_is_uploaded_and_a_dropped_folder_is_refused(page, ada, tmp_path):
+    def drop(path):
+        devtools = page.context.new_cdp_session(page)
+        data = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+        for step in ("dragEnter", "dragOver", "drop"):
+            devtools.send("Input.dispatchDragEvent", {"type": step, "x": 600, "y": 400, "data": data})
+
+    write_files(tmp_path, {"tables/a.csv": "1,2"})
+    visit(page, ada, kernel := ada.create())
+    drop(tmp_path / "tables")
+    expect(page.locator("#problem")).to_contain_text("tables is a folder")
+    drop(tmp_path / "tables/a.csv")
+    expect(page.get_by_title("Download a.csv")).to_contain_text("3 B")
+    assert [entry["name"] for entry in ada.http.get(f"{kernel}/files/").json()] == ["a.csv"]
 
 
 def test_a_slow_fork_does_not_take_the_page_from_one_who_has_moved_on(page, ada):
