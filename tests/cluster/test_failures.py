@@ -163,6 +163,10 @@ def test_an_outage_of_the_store_refuses_or_delays_and_loses_nothing(cluster):
     refused = first.http.post(f"{kernel}/suspend"), first.http.post(f"{away}/resume")
     refused += (first.http.post(f"{kernel}/checkpoints", json={"name": "c"}),)
     assert [(answer.status_code, answer.json()["limit"]) for answer in refused] == [(503, "store")] * 3
+    assert {answer.json()["message"] for answer in refused} == {
+        "the cluster's bucket is out of reach; try again"
+    }
+    assert "the bucket is out of reach: s3://" in first.log.read_text()
     assert (value(first, kernel, "x += 1; x"), first.http.get(f"{kernel}/checkpoints").json()) == (2, [old])
 
     third = cluster.start()

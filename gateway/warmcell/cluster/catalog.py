@@ -131,7 +131,7 @@ class ClusterCatalog(Catalog):
                 self._cluster.trees.fetch(tree, staging)
                 if base_id:
                     self._bases.fetch(base_id, staging)
-                os.sync()
+                layout.sync_files(staging)
                 with self._locked():
                     if not copy.exists():
                         staging.rename(copy)
