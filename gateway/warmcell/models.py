@@ -2,8 +2,7 @@
 
 import contextlib
 import http
-import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,35 +10,25 @@ import msgspec
 from warmcell import errors
 from warmcell.protocol.catalog import STATE_PREFIX, checked_name
 from warmcell.protocol.doors import Doors, Service
+from warmcell.protocol.fields import (
+    Alias,
+    Amount,
+    Env,
+    Label,
+    Labels,
+    Lifetime,
+    PathText,
+    Port,
+    Seconds,
+    Timeout,
+    check_env,
+    check_names,
+)
 from warmcell_guest.shared.datasets import SLOTS
-
-Seconds = Annotated[float, msgspec.Meta(ge=0, lt=1e9)]
-Timeout = Annotated[float, msgspec.Meta(gt=0, lt=1e9)]
-Label = Annotated[str, msgspec.Meta(max_length=4096)]
-Env = dict[
-    Annotated[str, msgspec.Meta(pattern=r"^[^=\x00]+$")], Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
-]
-Script = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$")]
-PathText = Annotated[str, msgspec.Meta(pattern=r"^[^\x00]*$", max_length=4096)]
-Alias = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-Labels = Annotated[
-    dict[
-        Annotated[str, msgspec.Meta(min_length=1, max_length=64)],
-        Annotated[str, msgspec.Meta(max_length=256)],
-    ],
-    msgspec.Meta(max_length=32),
-]
-Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]
-Lifetime = Annotated[float, msgspec.Meta(ge=1, le=86_400)]  # of a token or a link, in seconds
-Amount = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
 
 NO_SUCH_ROUTE = "there is no such route"
 NDJSON = "application/x-ndjson"
-MAX_ENV = 128 * 1024
 MAX_PAGE = 1000
-MAX_COMMAND = 1000  # characters of a command that describe its process
-
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -88,8 +77,8 @@ class NewKernel(PolicyOptions):
             self.start_from, self.name = self.name.removeprefix(STATE_PREFIX), None
         for name in [*self.datasets, *([] if self.start_from is None else [self.start_from])]:
             checked_name(name)
-        _check_env(self.env)
-        _check_names(self.alias, self.labels)
+        check_env(self.env)
+        check_names(self.alias, self.labels)
         Doors.of(self.allow, self.services)
 
     @property
@@ -115,7 +104,7 @@ class KernelUpdate(PolicyOptions, forbid_unknown_fields=True):
     services: dict[str, str | Service | None] | None = None
 
     def __post_init__(self) -> None:
-        _check_names(self.alias or None, self.labels or {})
+        check_names(self.alias or None, self.labels or {})
         Doors.of(
             self.allow or [], {name: one for name, one in (self.services or {}).items() if one is not None}
         )
@@ -131,6 +120,8 @@ class KernelUpdate(PolicyOptions, forbid_unknown_fields=True):
 
 
 class KernelQuery(msgspec.Struct, omit_defaults=True):
+    """Which kernels to list, and which page of them."""
+
     label: Annotated[list[str], msgspec.Meta(max_length=32)] = []  # each is KEY=VALUE, or KEY for any value
     alias: str | None = None
     limit: Annotated[int, msgspec.Meta(ge=1, le=MAX_PAGE)] | None = None
@@ -165,7 +156,7 @@ class Cell(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     forms: Literal["warmcell", "e2b"] = "warmcell"  # whose shapes its tables and charts have
 
     def __post_init__(self) -> None:
-        _check_env(self.env)
+        check_env(self.env)
 
 
 class Shutdown(msgspec.Struct, forbid_unknown_fields=True):
@@ -174,69 +165,6 @@ class Shutdown(msgspec.Struct, forbid_unknown_fields=True):
 
 class Signal(msgspec.Struct, forbid_unknown_fields=True):
     number: Annotated[int, msgspec.Meta(ge=1, le=64)]  # Linux's
-
-
-class Command(msgspec.Struct, forbid_unknown_fields=True):
-    """A command for bash, to be run to its end. `cwd` is from /workspace, and `env` adds to the kernel's."""
-
-    command: Script
-    timeout: Timeout | None = None
-    cwd: PathText | None = None
-    env: Env = {}
-
-    def __post_init__(self) -> None:
-        _check_env(self.env)
-
-
-class TerminalSize(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
-    columns: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 80
-    rows: Annotated[int, msgspec.Meta(ge=1, le=10_000)] = 24
-
-
-class NewProcess(msgspec.Struct, forbid_unknown_fields=True):
-    """A command for bash, to be left running. `cwd` is from /workspace, and `env` adds to the kernel's."""
-
-    command: Script
-    cwd: PathText | None = None
-    env: Env = {}
-    pty: bool = False
-    size: TerminalSize = TerminalSize()
-    stdin: bool = True  # or else it reads nothing
-    timeout: Timeout | None = None  # after which it is killed. Time spent suspended does not count
-    followed: bool = False  # its output is about to be read, and none may be dropped before that
-
-    def __post_init__(self) -> None:
-        _check_env(self.env)
-
-
-class ProcessModel(msgspec.Struct):
-    id: str
-    pid: int  # in the guest
-    command: str  # its first MAX_COMMAND characters
-    pty: bool
-    started_at: str
-    exit_code: int | None  # None while it runs; 128 and the number, for a signal
-    output_bytes: int  # in all, kept or not
-
-
-class Output(msgspec.Struct):
-    """A piece of a process's output. `offset` counts both streams from their start, and shows any gap."""
-
-    type: Literal["stdout", "stderr"]
-    offset: int
-    data: bytes
-
-
-OutputSink = Callable[[Output], Awaitable[None]]
-
-
-class OutputQuery(msgspec.Struct):
-    offset: Annotated[int, msgspec.Meta(ge=0, lt=2**53)] = 0
-    follow: bool = False  # until the process ends
-
-
-class InputQuery(msgspec.Struct):
-    close: bool = False  # stdin, after this
 
 
 class PathQuery(msgspec.Struct):
@@ -435,15 +363,3 @@ def validating() -> Iterator[None]:
         yield
     except ValueError as error:
         raise errors.InvalidInput(str(error)) from None
-
-
-def _check_names(alias: str | None, labels: dict[str, str]) -> None:
-    if any(_CONTROL.search(name) for name in (alias or "", *labels, *labels.values())):
-        raise ValueError("an alias or a label cannot have a newline or another control character in it")
-    if any("=" in key for key in labels):
-        raise ValueError("a label's key cannot have = in it")
-
-
-def _check_env(env: dict[str, str] | None) -> None:
-    if len(msgspec.json.encode(env)) > MAX_ENV:
-        raise ValueError(f"`env` may hold {MAX_ENV // 1024} KiB; put larger values in a file")

@@ -12,7 +12,7 @@ from warmcell.errors import InvalidInput, LimitExceeded, NotFound
 from warmcell.kernel import files
 from warmcell.kernel.command import run_command
 from warmcell.kernel.lifecycle import State
-from warmcell.models import Command
+from warmcell.protocol.processes import Command
 from warmcell.workspace import Download
 from warmcell_guest.shared import calls
 from warmcell_guest.shared.wire import MIB

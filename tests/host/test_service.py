@@ -7,17 +7,9 @@ import pytest
 
 from helpers import DEADLINE
 from warmcell import errors
-from warmcell.models import (
-    Cell,
-    Command,
-    KernelChoice,
-    NewFork,
-    NewKernel,
-    NewProcess,
-    Packages,
-    SessionFields,
-)
+from warmcell.models import Cell, KernelChoice, NewFork, NewKernel, Packages, SessionFields
 from warmcell.protocol.message import Message
+from warmcell.protocol.processes import Command, NewProcess
 from warmcell.service.http.service import HttpService
 from warmcell.service.local import embedded
 from warmcell.service.local.scope import Scope

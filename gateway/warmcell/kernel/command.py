@@ -14,7 +14,7 @@ from warmcell.execution import CommandResult, Error, Listener, Status
 from warmcell.kernel import files, processes
 from warmcell.kernel.collector import Collector
 from warmcell.kernel.kernel import Kernel
-from warmcell.models import Command, NewProcess, Output
+from warmcell.protocol.processes import Command, NewProcess, Output
 from warmcell.workspace import all_changes
 from warmcell_guest.shared import calls
 

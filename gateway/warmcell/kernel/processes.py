@@ -13,8 +13,15 @@ from warmcell.kernel.kernel import Kernel
 from warmcell.kernel.kernel_process import KernelProcess
 from warmcell.kernel.lifecycle import State
 from warmcell.link.stream import Stream, StreamReset
-from warmcell.models import MAX_COMMAND, NewProcess, Output, OutputSink, ProcessModel, TerminalSize
 from warmcell.protocol.message import guest_timestamp
+from warmcell.protocol.processes import (
+    MAX_COMMAND,
+    NewProcess,
+    Output,
+    OutputSink,
+    ProcessModel,
+    TerminalSize,
+)
 from warmcell_guest.shared import calls, streams
 from warmcell_guest.shared.calls import OUTPUT_RECORD
 from warmcell_guest.shared.paths import WORKSPACE

@@ -10,7 +10,9 @@ import msgspec
 from warmcell import workspace
 from warmcell._util import portal
 from warmcell.errors import InvalidInput, TimedOut
-from warmcell.models import Output, ProcessModel, Seconds, Signal, TerminalSize
+from warmcell.models import Signal
+from warmcell.protocol.fields import Seconds
+from warmcell.protocol.processes import Output, ProcessModel, TerminalSize
 from warmcell.sdk.arguments import checked
 from warmcell.sdk.decorators import on_background
 from warmcell.service import KernelHandle

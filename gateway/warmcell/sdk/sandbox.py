@@ -20,7 +20,6 @@ from warmcell.models import (
     MAX_PAGE,
     Cell,
     CheckpointModel,
-    Command,
     Installation,
     KernelModel,
     KernelQuery,
@@ -28,11 +27,11 @@ from warmcell.models import (
     NewFork,
     NewKernel,
     NewPreview,
-    NewProcess,
     Packages,
     Ports,
 )
 from warmcell.protocol.catalog import StateModel
+from warmcell.protocol.processes import Command, NewProcess
 from warmcell.sdk import at_exit
 from warmcell.sdk.arguments import checked, new_kernel
 from warmcell.sdk.decorators import on_background

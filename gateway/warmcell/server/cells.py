@@ -6,7 +6,8 @@ from typing import TypeVar
 import msgspec
 
 from warmcell.execution import CommandResult, Event, Execution, Listener
-from warmcell.models import NDJSON, Cell, Command
+from warmcell.models import NDJSON, Cell
+from warmcell.protocol.processes import Command
 from warmcell.server.operations import Access, operation
 from warmcell.server.streaming import Sending
 

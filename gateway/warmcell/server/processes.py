@@ -7,7 +7,8 @@ import msgspec
 
 from warmcell import models
 from warmcell.execution import Event, Listener
-from warmcell.models import NDJSON, InputQuery, OutputQuery, ProcessModel
+from warmcell.models import NDJSON
+from warmcell.protocol.processes import InputQuery, NewProcess, OutputQuery, ProcessModel, TerminalSize
 from warmcell.server.base import Handler
 from warmcell.server.operations import Access, operation
 from warmcell.server.streaming import BYTES, ByteSink, Receiving, Sending
@@ -24,10 +25,10 @@ class Processes(Handler):
         ProcessModel,
         status=201,
         action="start process",
-        takes=models.NewProcess,
+        takes=NewProcess,
     )
     async def post(self, id: str) -> None:
-        started = await self.kernel.start_process(self.body(models.NewProcess))
+        started = await self.kernel.start_process(self.body(NewProcess))
         self.details["process"] = started.id
         self.set_header(
             "Location", f"{self.gateway.settings.base_path}/api/kernels/{id}/processes/{started.id}"
@@ -62,9 +63,9 @@ class Signal(Handler):
 
 
 class Resize(Handler):
-    @operation("Resize a process's terminal", Access.KERNEL, status=204, takes=models.TerminalSize)
+    @operation("Resize a process's terminal", Access.KERNEL, status=204, takes=TerminalSize)
     async def post(self, id: str, process: str) -> None:
-        await self.kernel.resize_terminal(process, self.body(models.TerminalSize))
+        await self.kernel.resize_terminal(process, self.body(TerminalSize))
         self.reply()
 
 

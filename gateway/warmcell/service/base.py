@@ -16,7 +16,6 @@ from warmcell.execution import CommandResult, Execution, Listener
 from warmcell.models import (
     Cell,
     CheckpointModel,
-    Command,
     Installation,
     KernelModel,
     KernelQuery,
@@ -24,18 +23,15 @@ from warmcell.models import (
     NewFork,
     NewKernel,
     NewPreview,
-    NewProcess,
-    OutputSink,
     Packages,
     PreviewModel,
-    ProcessModel,
     Refresh,
     SessionFields,
     SessionModel,
-    TerminalSize,
 )
 from warmcell.protocol.catalog import DatasetModel, Kind, StateModel
 from warmcell.protocol.message import Message
+from warmcell.protocol.processes import Command, NewProcess, OutputSink, ProcessModel, TerminalSize
 from warmcell.service import sdk_cells
 from warmcell.workspace import ByteRange, Change, Download, Entry, Sink
 

@@ -3,7 +3,8 @@
 import shlex
 
 from warmcell.execution import CommandResult, Execution
-from warmcell.models import Cell, Command
+from warmcell.models import Cell
+from warmcell.protocol.processes import Command
 from warmcell_guest.shared import extensions
 
 

@@ -6,7 +6,9 @@ import msgspec
 
 from warmcell._util.text import without_colour
 from warmcell.errors import InvalidInput, WarmcellError
-from warmcell.models import NDJSON, Cell, Env, PathText, ProcessModel, validating
+from warmcell.models import NDJSON, Cell, validating
+from warmcell.protocol.fields import Env, PathText
+from warmcell.protocol.processes import ProcessModel
 from warmcell.server.e2b import helpers
 from warmcell.server.e2b.base import InSandbox
 from warmcell.server.e2b.contexts import SandboxContexts, checked_language

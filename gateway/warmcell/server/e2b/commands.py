@@ -9,7 +9,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from warmcell.errors import InvalidInput, NotFound, Unsupported
-from warmcell.models import Env, NewProcess, Output, PathText, ProcessModel, Script, TerminalSize, validating
+from warmcell.models import validating
+from warmcell.protocol.fields import Env, PathText, Script
+from warmcell.protocol.processes import NewProcess, Output, ProcessModel, TerminalSize
 from warmcell.server.e2b import helpers, paths, rpc
 from warmcell.server.e2b.shapes import Shape
 from warmcell.server.operations import Access, operation

@@ -9,7 +9,7 @@ import uuid
 from typing import NamedTuple
 
 from warmcell.errors import InvalidInput, NotFound, Unsupported
-from warmcell.models import ProcessModel
+from warmcell.protocol.processes import ProcessModel
 from warmcell.server.e2b import helpers, paths
 from warmcell.server.inflight import Transit
 from warmcell.service import KernelHandle

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from warmcell.errors import InvalidInput, LimitExceeded, NotFound
-from warmcell.models import PathText
+from warmcell.protocol.fields import PathText
 from warmcell.server.e2b import paths
 from warmcell.server.e2b.rpc import Unary
 from warmcell.server.e2b.shapes import Shape

@@ -12,8 +12,8 @@ import msgspec
 
 from warmcell._util import aio, text
 from warmcell.errors import GuestError, InvalidInput, WarmcellError
-from warmcell.models import MAX_COMMAND, NewProcess, Output, ProcessModel
 from warmcell.protocol.message import decode
+from warmcell.protocol.processes import MAX_COMMAND, NewProcess, Output, ProcessModel
 from warmcell.server.e2b.rpc import once
 from warmcell.server.inflight import Transit
 from warmcell.service import KernelHandle

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from warmcell.errors import InvalidInput, Unsupported
-from warmcell.models import MAX_PAGE, Amount, Env, KernelModel, Labels
+from warmcell.models import MAX_PAGE, KernelModel
+from warmcell.protocol.fields import Amount, Env, Labels
 from warmcell.protocol.message import timestamp
 from warmcell.server.e2b.lease import MAX_METADATA, PREFIX, Sandbox, unix_time
 from warmcell.server.e2b.sandboxes import DEFAULT_TIMEOUT

@@ -4,7 +4,7 @@ import contextlib
 import posixpath
 
 from warmcell.errors import InvalidInput, NotFound
-from warmcell.models import ProcessModel
+from warmcell.protocol.processes import ProcessModel
 from warmcell.server.e2b import helpers, paths
 from warmcell.server.e2b.filesystem import AtPath, OfPath
 from warmcell.server.e2b.rpc import Streaming

@@ -14,6 +14,7 @@ from warmcell._util.pipes import Pipe
 from warmcell.execution import CommandResult, Event, Execution, Listener
 from warmcell.protocol.catalog import NewState, StateModel
 from warmcell.protocol.message import decode
+from warmcell.protocol.processes import Command, NewProcess, Output, OutputSink, ProcessModel, TerminalSize
 from warmcell.service.base import Channels, KernelHandle
 from warmcell.service.http import cleanup_remote
 from warmcell.service.http.client import Client, Query, Route, encode
@@ -169,23 +170,21 @@ class HttpHandle(KernelHandle):
     async def install(self, wanted: models.Packages) -> models.Installation:
         return await self._ask("POST", models.Installation, "packages", body=wanted)
 
-    async def _run_command(self, command: models.Command, listener: Listener | None) -> CommandResult:
+    async def _run_command(self, command: Command, listener: Listener | None) -> CommandResult:
         return await self._run("commands", command, listener, CommandResult, last="command")
 
-    async def start_process(self, wanted: models.NewProcess) -> models.ProcessModel:
-        return await self._ask("POST", models.ProcessModel, "processes", body=wanted)
+    async def start_process(self, wanted: NewProcess) -> ProcessModel:
+        return await self._ask("POST", ProcessModel, "processes", body=wanted)
 
-    async def processes(self) -> list[models.ProcessModel]:
-        return await self._ask("GET", list[models.ProcessModel], "processes")
+    async def processes(self) -> list[ProcessModel]:
+        return await self._ask("GET", list[ProcessModel], "processes")
 
-    async def process(self, id: str) -> models.ProcessModel:
-        return await self._ask("GET", models.ProcessModel, "processes", id)
+    async def process(self, id: str) -> ProcessModel:
+        return await self._ask("GET", ProcessModel, "processes", id)
 
-    async def read_output(
-        self, id: str, sink: models.OutputSink, *, offset: int = 0, follow: bool = False
-    ) -> None:
+    async def read_output(self, id: str, sink: OutputSink, *, offset: int = 0, follow: bool = False) -> None:
         async def listener(event: Event) -> None:
-            await sink(msgspec.convert(event, models.Output))
+            await sink(msgspec.convert(event, Output))
 
         route, query = self._route("processes", id, "output"), {"offset": offset, "follow": follow}
         await self._events("GET", route, listener, last="end", query=query)
@@ -193,13 +192,13 @@ class HttpHandle(KernelHandle):
     async def write_input(self, id: str, chunks: AsyncIterable[bytes], *, close: bool = False) -> None:
         await self._client.send("POST", self._route("processes", id, "stdin"), chunks, {"close": close})
 
-    async def wait_for_process(self, id: str) -> models.ProcessModel:
-        return await self._ask("POST", models.ProcessModel, "processes", id, "wait")
+    async def wait_for_process(self, id: str) -> ProcessModel:
+        return await self._ask("POST", ProcessModel, "processes", id, "wait")
 
     async def signal_process(self, id: str, number: int) -> None:
         await self._post("processes", id, "signal", body=models.Signal(number))
 
-    async def resize_terminal(self, id: str, size: models.TerminalSize) -> None:
+    async def resize_terminal(self, id: str, size: TerminalSize) -> None:
         await self._post("processes", id, "resize", body=size)
 
     async def remove_process(self, id: str) -> None:

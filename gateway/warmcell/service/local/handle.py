@@ -15,6 +15,7 @@ from warmcell.kernel.kernel import RESTART_GRACE, Kernel
 from warmcell.manager import checkpoints, view
 from warmcell.manager.managed import ManagedKernel
 from warmcell.protocol.catalog import StateModel, checked_name
+from warmcell.protocol.processes import Command, NewProcess, OutputSink, ProcessModel, TerminalSize
 from warmcell.service.base import Channels, KernelHandle
 from warmcell.service.local.channels import LocalChannels
 from warmcell.service.local.scope import ScopedService
@@ -133,34 +134,32 @@ class LocalHandle(KernelHandle):
     async def install(self, wanted: models.Packages) -> models.Installation:
         return await packages.install(self._kernel, wanted.packages)
 
-    async def _run_command(self, command: models.Command, listener: Listener | None) -> CommandResult:
+    async def _run_command(self, command: Command, listener: Listener | None) -> CommandResult:
         return await run_command(self._kernel, command, listener)
 
-    async def start_process(self, wanted: models.NewProcess) -> models.ProcessModel:
+    async def start_process(self, wanted: NewProcess) -> ProcessModel:
         return await processes.start(self._kernel, wanted)
 
-    async def processes(self) -> list[models.ProcessModel]:
+    async def processes(self) -> list[ProcessModel]:
         return await processes.describe_all(self._kernel)
 
-    async def process(self, id: str) -> models.ProcessModel:
+    async def process(self, id: str) -> ProcessModel:
         return await processes.describe(self._kernel, id)
 
-    async def read_output(
-        self, id: str, sink: models.OutputSink, *, offset: int = 0, follow: bool = False
-    ) -> None:
+    async def read_output(self, id: str, sink: OutputSink, *, offset: int = 0, follow: bool = False) -> None:
         await processes.read_output(self._kernel, id, sink, offset=offset, follow=follow)
 
     async def write_input(self, id: str, chunks: AsyncIterable[bytes], *, close: bool = False) -> None:
         await processes.write_input(self._kernel, id, chunks, close=close)
 
-    async def wait_for_process(self, id: str) -> models.ProcessModel:
+    async def wait_for_process(self, id: str) -> ProcessModel:
         await processes.read_output(self._kernel, id, None, follow=True)
         return await self.process(id)
 
     async def signal_process(self, id: str, number: int) -> None:
         await processes.send_signal(self._kernel, id, number)
 
-    async def resize_terminal(self, id: str, size: models.TerminalSize) -> None:
+    async def resize_terminal(self, id: str, size: TerminalSize) -> None:
         await processes.resize(self._kernel, id, size)
 
     async def remove_process(self, id: str) -> None:
