@@ -1,30 +1,16 @@
 """The statements on which the fence and the sweep rest, and builds that hosts share."""
 
 import asyncio
-import contextlib
-import dataclasses
 import math
 import uuid
 
 import pytest
 
-import clusters
 from warmcell.cluster import batches, placements
 from warmcell.cluster.packs import Listing
 from warmcell.cluster.placements import Claim, Columns, Contents, Placements
-from warmcell.cluster.shared import open_cluster
 from warmcell.errors import Unavailable
-from warmcell.settings import Settings
 from warmcell.storage.artifacts import ArtifactStore
-
-
-@pytest.fixture
-def join(cluster, monkeypatch):
-    """Opens the cluster in this process, for a new `home` each time."""
-    for name, value in clusters.variables(cluster.name, cluster.key, *cluster.ports).items():
-        monkeypatch.setenv(name, value)
-    with contextlib.ExitStack() as stack:
-        yield lambda home: stack.enter_context(open_cluster(dataclasses.replace(Settings.load(), home=home)))
 
 
 def contents(model):

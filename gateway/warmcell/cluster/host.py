@@ -5,6 +5,7 @@ import copy
 import functools
 import logging
 import math
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from typing import cast
@@ -88,11 +89,11 @@ class ClusterHost(DurableHost):
                 await self._take(id)
         return managed
 
-    async def give_up(self, managed: HeldKernel, *, if_unwanted: bool = False) -> None:
+    async def give_up(self, managed: HeldKernel, *, only_if: Callable[[], bool] = lambda: True) -> None:
         """Suspend a kernel and hand it over. What an outage keeps on this disk is found by `reclaim`."""
         id = managed.record.id
         async with self._moving(id):
-            if (if_unwanted and not managed.can_leave) or not self.kernels.discard(managed):
+            if not (only_if() and self.kernels.discard(managed)):
                 return
             self._stop_chores(id)
             async with self.suspending:
@@ -101,6 +102,16 @@ class ClusterHost(DurableHost):
                 await managed.publish(let_go=True)
                 with on_host("give the kernel up"):
                     await aio.in_thread(self._store.put, managed.record)
+
+    async def give_up_when_free(self, managed: HeldKernel, deadline: float) -> None:
+        """Once it has no request, or at `deadline`. One may yet come just as the last one ends."""
+
+        def is_free() -> bool:
+            return not managed.requests or time.monotonic() >= deadline
+
+        while self.get(id := managed.record.id) is managed:
+            await self.admission.changes.until(is_free, deadline - time.monotonic())
+            await self._logging(self.give_up(managed, only_if=is_free), "hand over", id)
 
     async def give_up_all(self, kernels: Iterable[HeldKernel]) -> None:
         await asyncio.gather(
@@ -230,7 +241,7 @@ class ClusterHost(DurableHost):
 
         async def tend() -> None:
             if held.can_leave:
-                leaving = self._logging(self.give_up(held, if_unwanted=True), "hand over", id)
+                leaving = self._logging(self.give_up(held, only_if=lambda: held.can_leave), "hand over", id)
                 await asyncio.shield(aio.spawn(leaving))  # it cancels this chore
             else:
                 await held.refresh()

@@ -13,7 +13,6 @@ import msgspec
 
 from warmcell._util import aio
 from warmcell.cluster import batches, threads
-from warmcell.cluster.held import HeldKernel
 from warmcell.cluster.host import ClusterHost
 from warmcell.cluster.lease import Lease
 from warmcell.cluster.peers import Peers
@@ -49,7 +48,7 @@ class Worker:
         id, boot = store.identity()
         self.lease = Lease(settings.database_url or "", id, boot, settings.lease, self.describe)
         self.peers = Peers(settings, id)
-        self.calls = 0  # that no kernel of ours counts: those that make one, and those that we pass on
+        self.calls = 0  # that no kernel of ours counts: those that are being routed or passed on, or make one
         self._settings = settings
         self._store = store
         self._model = functools.partial(WorkerModel, id, settings.advertise_url or "", platform)
@@ -89,7 +88,8 @@ class Worker:
 
         def end() -> None:
             self.calls -= 1
-            self.host.admission.changes.notify()
+            if self.host.is_draining:
+                self.host.admission.changes.notify()
 
         self.calls += 1
         (call := contextlib.ExitStack()).callback(end)
@@ -124,25 +124,21 @@ class Worker:
 
     async def drain(self) -> None:
         """Hand every kernel over. A call gets `drain_grace` to end, and then its cell is frozen."""
-
-        async def hand_over(managed: HeldKernel) -> None:
-            await host.admission.changes.until(lambda: not managed.requests, deadline - time.monotonic())
-            await host.give_up_all([managed])
-
         host, deadline = self.host, time.monotonic() + self._settings.drain_grace
         host.is_draining = True
         with contextlib.suppress(WarmcellError):
             await self.lease.renew()
         await host.pool.close()
-        calls = host.admission.changes.until(lambda: not self.calls, deadline - time.monotonic())
-        await asyncio.gather(calls, *map(hand_over, host.held))
-        while not await self._has_nothing_left():
+        while True:
+            await asyncio.gather(*(host.give_up_when_free(managed, deadline) for managed in host.held))
+            await host.admission.changes.until(lambda: not self.calls, deadline - time.monotonic())
+            if await self._has_nothing_left():
+                return
             if time.monotonic() > deadline + HANDOVER_TIMEOUT:
                 raise HostError(
                     f"some kernels could not be uploaded, and are only in {self._store.folder}; "
                     "start a worker with that folder again"
                 )
-            await host.give_up_all(host.held)
             await asyncio.sleep(aio.RETRY_DELAY)
 
     async def close(self) -> None:

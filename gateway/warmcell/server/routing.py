@@ -55,10 +55,11 @@ class Routed(Delegate):
 
     async def headers_received(self, start_line: Any, headers: httputil.HTTPHeaders) -> None:
         try:
-            if peers.HEADER in headers:
-                await self._take_from_peer(headers.pop(peers.HEADER))
-            else:
-                await self._route()
+            with self._worker.calling():
+                if peers.HEADER in headers:
+                    await self._take_from_peer(headers.pop(peers.HEADER))
+                else:
+                    await self._route()
         except WarmcellError as error:
             await self._refuse(error)
 
