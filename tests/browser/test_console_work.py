@@ -211,7 +211,7 @@ def test_cells_stay_for_thirty_days_after_their_kernel_is_seen_to_have_gone(page
     other = ada.create(alias="other")
     visit(page, ada, old := ada.create(alias="old"))
     run(page, "'my only copy'")
-    assert return_after(90) == []
+    assert return_after(0) == []  # so that it is last saved today
     ada.http.delete(old)
     assert [return_after(days) for days in (90, 119, 121, 90)] == [["old"], ["old"], [], []]
 
@@ -265,16 +265,21 @@ def test_a_reload_leaves_a_paused_cell_paused_and_loses_no_line_of_its_threads(p
     expect(cell.locator(".output")).to_have_text("early late")
 
 
-def test_a_kernels_own_token_is_shown_no_cells_of_its_owners(page, ada):
+@pytest.mark.parametrize("tab", ["the same", "another"])
+def test_a_kernels_own_token_is_shown_no_cells_of_its_owners(page, site, ada, tab):
     private, shared = ada.create(), ada.create()
     visit(page, ada, private)
     run(page, "'hush-hush'")
     token = ada.http.post(f"{shared}/tokens", json={}).json()["token"]
-    page.evaluate("token => location.hash = `token=${token}`", token)
+    if tab == "another":
+        page.reload()
+        expect(page.locator(".output")).to_have_text("'hush-hush'")  # so it has been saved
+        page = page.context.new_page()
+    page.goto(f"{site.url}/#token={token}")
     expect(page.locator("#kernels li")).to_have_count(1)
     page.evaluate("id => location.hash = `kernel=${id}`", private[13:])
     expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
-    assert "hush" not in page.content()
+    assert ("hush" in page.content(), page.locator("#ended a").count()) == (False, 0)
 
 
 def test_files_stay_current_without_keeping_it_awake_and_an_upload_asks_first(page, ada, tmp_path):
