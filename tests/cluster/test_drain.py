@@ -18,11 +18,11 @@ from warmcell.settings import Settings
 
 async def test_a_call_that_comes_as_the_last_one_ends(join, tmp_path, monkeypatch):
     async def is_admitted(worker, turns):
-        await worker.begin_work()
         managed = await create(worker.host)
         with await worker.hold(id := managed.record.id):
             drain = asyncio.create_task(worker.drain())
-            await until(lambda: worker.lease.workers[worker.lease.id].draining)
+            await until(lambda: worker.host.is_draining)
+            await worker.lease.renew()  # it is queued behind the drain's own
         for _ in range(turns):
             await asyncio.sleep(0)
         try:
