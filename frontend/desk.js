@@ -131,7 +131,7 @@ export class Desk {
   // Returns what opens a kernel that is being made, unless its maker has by then gone elsewhere or typed on.
   #opener() {
     const { scratchpad } = this;
-    const whereabouts = () => [this.#chosen, scratchpad.pad?.cells.length, scratchpad.pad?.draft].join();
+    const whereabouts = () => [this.#chosen, scratchpad.edits].join();
     const before = whereabouts();
     return async (kernel) => {
       this.#latest++; // a list that is on its way may lack it
@@ -142,6 +142,17 @@ export class Desk {
       scratchpad.editor.focus();
       return scratchpad.pad?.kernel === kernel.id ? scratchpad.pad : null;
     };
+  }
+
+  async #stop(id) {
+    this.storage.setDiscarded(id, true);
+    try {
+      await api.request("DELETE", ["kernels", id]);
+    } catch (error) {
+      if (error.status) this.storage.setDiscarded(id, false); // with no answer, it may have been stopped all the same
+      throw error;
+    }
+    await this.#forget(id);
   }
 
   async #forget(id) {
@@ -165,9 +176,7 @@ export class Desk {
       },
       "#stop": async ({ id }, name) => {
         const loss = "Its variables, files and cells are removed for good.";
-        if (!(await confirmed(`Stop ${name}?`, loss, "Stop it"))) return;
-        await api.request("DELETE", ["kernels", id]);
-        await this.#forget(id);
+        if (await confirmed(`Stop ${name}?`, loss, "Stop it")) await this.#stop(id);
       },
       "#kernel-name button": tools.rename,
       "#checkpoints": ({ id }, name) => tools.checkpoints(id, name),

@@ -9,7 +9,7 @@ const KEPT_MS = 30 * 24 * 3600 * 1000;
 export async function showEnded(storage, isGone) {
   const ended = [];
   for (const pad of await storage.listGone(isGone)) {
-    if (Date.now() - pad.goneAt > KEPT_MS) await storage.remove(pad.kernel);
+    if (storage.isDiscarded(pad.kernel) || Date.now() - pad.goneAt > KEPT_MS) await storage.remove(pad.kernel);
     else if (!pad.isEmpty) ended.push(pad);
   }
   ended.sort((one, other) => other.savedAt - one.savedAt);

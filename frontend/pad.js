@@ -85,6 +85,7 @@ export class Pad {
 
   setDraft(draft) {
     this.draft = draft;
+    this.#storage.setDiscarded(this.kernel, false);
     this.save();
   }
 
@@ -103,7 +104,7 @@ export class Pad {
   save() {
     clearTimeout(this.#timer);
     this.#timer = null;
-    if (this.isElsewhere || this.#isErased) return;
+    if (this.isElsewhere || this.#isErased || (this.isGone && this.#storage.isDiscarded(this.kernel))) return;
     const { kernel, name, session, lastMessage, draft, widgets } = this;
     const isEmpty = !this.cells.length && !draft.trim();
     const row = { kernel, name, session, lastMessage, draft, widgets, isEmpty, savedAt: Date.now() };

@@ -16,6 +16,7 @@ export class Scratchpad {
   #wanted = null;
   #kernels = new Map(); // their models
   pad = null;
+  edits = 0; // how often the editor's text has been changed, which running it does too
 
   constructor(storage, afterCell) {
     Object.assign(this, { storage, afterCell });
@@ -40,7 +41,10 @@ export class Scratchpad {
       },
     });
     delete CodeMirror.keyMap.basic["Shift-Tab"]; // so that it moves the focus
-    this.editor.on("changes", () => this.pad?.setDraft(this.editor.getValue()));
+    this.editor.on("changes", () => {
+      this.edits++;
+      this.pad?.setDraft(this.editor.getValue());
+    });
     $("#run").onclick = submit;
     $("#elsewhere button").onclick = () => this.show(this.#wanted);
     onPress($("#interrupt"), () => {
@@ -53,13 +57,14 @@ export class Scratchpad {
     this.pad?.setShown(false);
     [this.#wanted, this.pad] = [id, null];
     this.#views.clear();
+    this.#loadDraft("");
     this.#redraw();
     if (!id) return;
     const pad = this.#pads.get(id)?.isLatest ? this.#pads.get(id) : await Pad.open(this.storage, id);
     if (id !== this.#wanted || this.pad) return;
     for (const [other, { isLatest }] of this.#pads) if (!isLatest) this.#pads.delete(other);
     this.#pads.set(id, pad);
-    this.editor.swapDoc(CodeMirror.Doc(pad.draft, "python")); // with no history of another kernel's
+    this.#loadDraft(pad.draft);
     this.pad = pad;
     pad.onChange = (cell) => pad === this.pad && this.#redrawSoon(cell);
     pad.follow(this.#kernels.get(id));
@@ -84,6 +89,11 @@ export class Scratchpad {
   async revealEditor() {
     await Promise.allSettled($$("#cells img").map((image) => image.decode()));
     $(".composer").scrollIntoView({ block: "nearest" });
+  }
+
+  // With no history of another kernel's.
+  #loadDraft(text) {
+    this.editor.swapDoc(CodeMirror.Doc(text, "python"));
   }
 
   #submit() {
@@ -125,6 +135,7 @@ export class Scratchpad {
       this.#views.set(cell, new CellView(this.pad, cell, (code) => this.#edit(code)));
       $("#cells").append(this.#views.get(cell).element);
     }
+    $("#kernel").inert = !this.pad; // until it has been read, or what is typed would be lost
     $("#elsewhere").hidden = !this.pad?.isElsewhere;
     composer.classList.toggle("away", !!this.pad?.isElsewhere);
     this.#showInterrupt();

@@ -1,6 +1,7 @@
 // What the browser keeps of one caller's scratchpads: a row for each pad, for each cell and for each output.
 
 const VERSION = 1;
+const MAX_DISCARDED = 100;
 const KEYS = { pads: ["kernel"], cells: ["kernel", "place"], outputs: ["kernel", "place", "serial"] };
 
 const done = (request) =>
@@ -10,6 +11,7 @@ const done = (request) =>
   });
 
 const nameFor = (identity) => `warmcell ${location.pathname} ${identity}`;
+const discardedKey = (name) => `${name} discarded ${VERSION}`;
 const beneath = (...key) => IDBKeyRange.bound(key, [...key, []]);
 const versionsIn = (cell) => new Map(cell.outputs.map(({ serial, version }) => [serial, version]));
 
@@ -32,11 +34,24 @@ export class Storage {
   }
 
   static erase(identity) {
+    localStorage.removeItem(discardedKey(nameFor(identity)));
     return done(indexedDB.deleteDatabase(nameFor(identity)));
   }
 
   // Called when any tab erases it.
   onErased = () => {};
+
+  // Whether someone has asked to stop a kernel, and has typed nothing for it since. If so, its pad goes when it does.
+  // The tab that asked may close before the answer, and another may still hold the pad, so all tabs share this.
+  isDiscarded(kernel) {
+    return this.#discarded().includes(kernel);
+  }
+
+  setDiscarded(kernel, isDiscarded) {
+    if (isDiscarded === this.isDiscarded(kernel)) return;
+    const kernels = isDiscarded ? [...this.#discarded(), kernel] : this.#discarded().filter((id) => id !== kernel);
+    localStorage.setItem(discardedKey(this.#database.name), JSON.stringify(kernels.slice(-MAX_DISCARDED)));
+  }
 
   // The pads whose kernels have gone. Each one's `goneAt` is when that was first noticed.
   async listGone(isGone) {
@@ -82,6 +97,10 @@ export class Storage {
     const stores = this.#begin("readwrite");
     for (const name in KEYS) stores[name].delete(beneath(kernel));
     await done(stores.transaction);
+  }
+
+  #discarded() {
+    return JSON.parse(localStorage.getItem(discardedKey(this.#database.name))) ?? [];
   }
 
   #writeOutputs(store, cell) {

@@ -23,6 +23,14 @@ threading.Thread(target=lambda: [wait("later"), print("late", flush=True)]).star
 print("early", flush=True)
 wait("stop")"""
 LEFT = "async () => [await indexedDB.databases(), {...sessionStorage}, {...localStorage}, document.cookie]"
+HOLD_STORAGE = """async () => {
+    const opening = indexedDB.open((await indexedDB.databases())[0].name);
+    await new Promise((resolve) => (opening.onsuccess = resolve));
+    const pads = opening.result.transaction("pads", "readwrite").objectStore("pads");
+    const hold = () => (isHeld ? (pads.count().onsuccess = hold) : opening.result.close());
+    isHeld = true;
+    hold();
+}"""
 
 
 class Site:
@@ -198,6 +206,84 @@ def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_one
         page.reload()
         expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
         assert page.locator(".cell").count() == 0
+
+
+def stop(page):
+    press(page, "Stop")
+    press(page, "Stop it")
+
+
+def kept_for(page, site, kernel):
+    """Once a kernel has gone: the cells and the draft that a new page shows for it."""
+    page.goto(f"{site.url}/#kernel={kernel[13:]}")
+    page.reload()
+    expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
+    expect(page.locator("#kernel")).not_to_have_attribute("inert", "")
+    return page.locator(".output").all_inner_texts(), editor(page)
+
+
+def test_a_stopped_kernels_cells_go_though_the_page_never_hears_the_answer(page, site, ada):
+    visit(page, ada, kernel := ada.create())
+    run(page, "'throwaway'")
+    page.route(f"**{kernel}", lambda route: route.request.method == "DELETE" or route.fallback())
+    with page.expect_request(lambda request: request.method == "DELETE"):
+        stop(page)
+    ada.http.delete(kernel)
+    assert kept_for(page, site, kernel) == ([], "")
+
+
+def test_a_stopped_kernels_draft_is_not_stored_again_by_the_tab_that_had_it(page, site, ada):
+    visit(page, ada, kernel := ada.create())
+    run(page, "'throwaway'")
+    visit(other := page.context.new_page(), ada)
+    expect(page.get_by_text("open in another tab")).to_be_visible()
+    draft(other, "half a thought")
+    held = []
+    other.route("**/api/kernels**", lambda route: held.append(route))
+    stop(page)
+    expect(page.get_by_text("No kernels yet")).to_be_visible()
+    other.unroute_all()
+    expect(other.get_by_text("This kernel has been stopped")).to_be_visible()
+    assert kept_for(page, site, kernel) == ([], "")
+    press(page, "Sign out")
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert page.evaluate("({...localStorage})") == {}
+
+
+@pytest.mark.parametrize("how", ["is refused", "is lost, and work goes on"])
+def test_cells_stay_after_a_stop_that(page, site, ada, how):
+    def fail(route):
+        if route.request.method != "DELETE":
+            route.fallback()
+        elif how == "is refused":
+            route.fulfill(status=403, json={"message": "Not now."})
+        else:
+            route.abort()
+
+    visit(page, ada, kernel := ada.create())
+    run(page, "'my only copy'")
+    page.route(f"**{kernel}", fail)
+    with page.expect_request(lambda request: request.method == "DELETE"):
+        stop(page)
+    expect(page.locator("#stop")).not_to_have_attribute("aria-busy", "true")
+    draft(page, typed := "" if how == "is refused" else "more")
+    ada.http.delete(kernel)
+    assert kept_for(page, site, kernel) == (["'my only copy'"], typed)
+
+
+def test_nothing_can_be_typed_until_the_chosen_kernels_draft_has_been_read(page, ada):
+    first, second = ada.create(), ada.create()
+    visit(page, ada, first)
+    draft(page, "for the first")
+    page.evaluate(HOLD_STORAGE)
+    choose(page, second)
+    page.locator(".composer .CodeMirror").click(force=True)
+    page.keyboard.type("too soon")
+    assert editor(page) == ""
+    page.evaluate("isHeld = false")
+    expect(run(page, "2")).to_have_text("2")
+    choose(page, first)
+    expect(page.locator(".composer")).to_contain_text("for the first")
 
 
 def test_cells_stay_for_thirty_days_after_their_kernel_is_seen_to_have_gone(page, site, ada):
