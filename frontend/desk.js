@@ -157,10 +157,12 @@ export class Desk {
 
   async #forget(id) {
     await this.scratchpad.erase(id);
-    if (id === this.#chosen) history.replaceState(null, "", location.pathname);
-    await this.followAddress();
+    if (id === this.#chosen) {
+      history.replaceState(null, "", location.pathname);
+      await this.followAddress();
+    }
     await this.#listEnded();
-    ($("#kernels [tabindex='0']") ?? $("main > :not([hidden]) button")).focus();
+    if (!this.#chosen) ($("#kernels [tabindex='0']") ?? $("main > :not([hidden]) button")).focus();
   }
 
   #wire() {

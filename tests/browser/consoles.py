@@ -15,7 +15,8 @@ def choose(page, kernel):
 
 
 def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
+    """A button ignores clicks while its last action lasts, whose effect a poll may have shown already."""
+    page.get_by_role("button", name=name, exact=True).and_(page.locator(":not([aria-busy])")).click()
 
 
 def draft(page, code):

@@ -41,6 +41,7 @@ def test_from_signing_in_to_stopping(page, gateway, errors):
     expect(page.get_by_title("Download notes é.csv")).to_be_visible()
 
     press(page, "Fork")
+    expect(page.locator("#about")).to_contain_text("A fork of")
     expect(page.locator("#kernels li")).to_have_count(2)
     expect(run(page, "pd.read_csv('notes é.csv')").get_by_role("cell", name="7")).to_be_visible()
     expect(run(page, "sales.nothing")).to_contain_text("AttributeError: 'DataFrame' object has no attribute")

@@ -65,6 +65,29 @@ def editor(page):
     return page.locator(".composer .CodeMirror").evaluate("node => node.CodeMirror.getValue()")
 
 
+def stop(page):
+    press(page, "Stop")
+    with page.expect_request(lambda request: request.method == "DELETE"):
+        press(page, "Stop it")
+
+
+def only_deleting(handle):
+    return lambda route: handle(route) if route.request.method == "DELETE" else route.fallback()
+
+
+def reload(page):
+    page.reload()
+    expect(page.locator("#kernel:not([inert])")).to_be_visible()
+
+
+def kept_for(page, site, kernel):
+    """Once a kernel has gone: the outputs and the draft that a new page shows for it."""
+    page.goto(f"{site.url}/#kernel={kernel[13:]}")
+    reload(page)
+    expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
+    return page.locator(".output").all_inner_texts(), editor(page)
+
+
 def goes_on(page):
     output = page.locator(".cell .stdout").first
     lines = output.inner_text().count("\n")
@@ -188,8 +211,7 @@ def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_one
     choose(page, stopping)
     run(page, "'throwaway'")
     ada.http.delete(expiring)
-    press(page, "Stop")
-    press(page, "Stop it")
+    stop(page)
     expect(page.locator("#kernels li")).to_have_count(0)
     page.reload()
     page.get_by_text("Cells of kernels that have gone").click()
@@ -201,33 +223,14 @@ def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_one
     press(page, "Forget it")
     press(page, "Forget its cells")
     expect(page.get_by_text("No kernels yet")).to_be_visible()
-    for kernel in (expiring, stopping):
-        page.goto(f"{site.url}/#kernel={kernel[13:]}")
-        page.reload()
-        expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
-        assert page.locator(".cell").count() == 0
-
-
-def stop(page):
-    press(page, "Stop")
-    press(page, "Stop it")
-
-
-def kept_for(page, site, kernel):
-    """Once a kernel has gone: the cells and the draft that a new page shows for it."""
-    page.goto(f"{site.url}/#kernel={kernel[13:]}")
-    page.reload()
-    expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
-    expect(page.locator("#kernel")).not_to_have_attribute("inert", "")
-    return page.locator(".output").all_inner_texts(), editor(page)
+    assert [kept_for(page, site, kernel) for kernel in (expiring, stopping)] == [([], "")] * 2
 
 
 def test_a_stopped_kernels_cells_go_though_the_page_never_hears_the_answer(page, site, ada):
     visit(page, ada, kernel := ada.create())
     run(page, "'throwaway'")
-    page.route(f"**{kernel}", lambda route: route.request.method == "DELETE" or route.fallback())
-    with page.expect_request(lambda request: request.method == "DELETE"):
-        stop(page)
+    page.route(f"**{kernel}", only_deleting(lambda route: None))
+    stop(page)
     ada.http.delete(kernel)
     assert kept_for(page, site, kernel) == ([], "")
 
@@ -238,8 +241,7 @@ def test_a_stopped_kernels_draft_is_not_stored_again_by_the_tab_that_had_it(page
     visit(other := page.context.new_page(), ada)
     expect(page.get_by_text("open in another tab")).to_be_visible()
     draft(other, "half a thought")
-    held = []
-    other.route("**/api/kernels**", lambda route: held.append(route))
+    other.route("**/api/kernels**", lambda route: route.abort())  # so that it is the last to hear
     stop(page)
     expect(page.get_by_text("No kernels yet")).to_be_visible()
     other.unroute_all()
@@ -253,18 +255,15 @@ def test_a_stopped_kernels_draft_is_not_stored_again_by_the_tab_that_had_it(page
 @pytest.mark.parametrize("how", ["is refused", "is lost, and work goes on"])
 def test_cells_stay_after_a_stop_that(page, site, ada, how):
     def fail(route):
-        if route.request.method != "DELETE":
-            route.fallback()
-        elif how == "is refused":
+        if how == "is refused":
             route.fulfill(status=403, json={"message": "Not now."})
         else:
             route.abort()
 
     visit(page, ada, kernel := ada.create())
     run(page, "'my only copy'")
-    page.route(f"**{kernel}", fail)
-    with page.expect_request(lambda request: request.method == "DELETE"):
-        stop(page)
+    page.route(f"**{kernel}", only_deleting(fail))
+    stop(page)
     expect(page.locator("#stop")).not_to_have_attribute("aria-busy", "true")
     draft(page, typed := "" if how == "is refused" else "more")
     ada.http.delete(kernel)
@@ -290,8 +289,7 @@ def test_cells_stay_for_thirty_days_after_their_kernel_is_seen_to_have_gone(page
     def return_after(days):
         page.clock.set_system_time(datetime.datetime.now(datetime.UTC) + datetime.timedelta(days))
         page.goto(f"{site.url}/#kernel={other[13:]}")
-        page.reload()
-        expect(page.locator("#kernel-name button")).to_have_text("other")
+        reload(page)
         return page.locator("#ended a").all_text_contents()
 
     other = ada.create(alias="other")
@@ -332,6 +330,20 @@ def test_a_slow_fork_does_not_take_the_page_from_one_who_has_moved_on(page, ada)
     assert page.url.endswith(other[13:])
 
 
+def test_a_slow_stop_does_not_take_the_cursor_from_one_who_has_moved_on(page, ada):
+    stopping, other = ada.create(), ada.create()
+    visit(page, ada, stopping)
+    held = []
+    page.route(f"**{stopping}", only_deleting(lambda route: held.append(route)))
+    stop(page)
+    choose(page, other)
+    draft(page, "one")
+    held[0].continue_()
+    expect(page.locator("#stop")).not_to_have_attribute("aria-busy", "true")
+    page.keyboard.type(" two")
+    assert editor(page) == "one two"
+
+
 def test_a_reload_leaves_a_paused_cell_paused_and_loses_no_line_of_its_threads(page, ada):
     visit(page, ada, kernel := ada.create())
     cell = enter(page, THREADED)
@@ -364,7 +376,7 @@ def test_a_kernels_own_token_is_shown_no_cells_of_its_owners(page, site, ada, ta
     page.goto(f"{site.url}/#token={token}")
     expect(page.locator("#kernels li")).to_have_count(1)
     page.evaluate("id => location.hash = `kernel=${id}`", private[13:])
-    expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
+    expect(page.locator("#kernel:not([inert]) #gone")).to_be_visible()
     assert ("hush" in page.content(), page.locator("#ended a").count()) == (False, 0)
 
 
