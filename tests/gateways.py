@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import urllib.parse
+from pathlib import Path
 
 import httpx
 from click.testing import CliRunner
@@ -16,12 +17,13 @@ from jupyter_client.session import Session
 from jupyter_server.services.kernels.connection import base as framing
 from websockets.sync import client
 
-from helpers import DEADLINE, WARMCELL
+from helpers import DEADLINE, WARMCELL, wait_for
 from warmcell.cli import main
 
 V1 = "v1.kernel.websocket.jupyter.org"
 
-connect = functools.partial(client.connect, open_timeout=DEADLINE)
+# With no pings of its own, whose answers would wait behind output that a test has yet to read.
+connect = functools.partial(client.connect, open_timeout=DEADLINE, ping_interval=None)
 
 
 class Server:
@@ -119,6 +121,17 @@ def begin_request(server, line, length):
     headers = f"Host: localhost\r\nAuthorization: token {server.token}\r\nContent-Length: {length}"
     connection.sendall(f"{line} HTTP/1.1\r\n{headers}\r\n\r\n".encode())
     return connection
+
+
+def wait_until_read(connection):
+    """Until a server on this host has read all that was sent to it: Linux queues nothing at either end."""
+    ports = {f"{port:04X}" for _, port in (connection.getsockname(), connection.getpeername())}
+
+    def queues():
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        return [row[4] for row in rows if {row[1][-4:], row[2][-4:]} == ports]
+
+    wait_for(lambda: queues() == ["00000000:00000000"] * 2)
 
 
 class Channels:

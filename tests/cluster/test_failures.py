@@ -65,8 +65,7 @@ def test_a_frozen_worker_that_wakes_after_its_lease_changes_nothing(cluster):
     first, second = cluster.start(LEASE), cluster.start(LEASE)
     kernel = first.create()
     value(first, kernel, "x = 'old'; files['old'] = b''; fsync()")
-    patient = {"ping_interval": None}
-    with second.channels(kernel, **patient) as relayed, first.channels(kernel, "direct", **patient) as direct:
+    with second.channels(kernel) as relayed, first.channels(kernel, "direct") as direct:
         first.process.send_signal(signal.SIGSTOP)
         try:
             assert whole_cell(relayed, None) == ("", False)

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from gateways import V1, begin_request
+from gateways import V1, begin_request, wait_until_read
 from helpers import create, until, wait_for
 from warmcell.errors import LimitExceeded
 from warmcell.kernel.lifecycle import State
@@ -143,14 +143,16 @@ def test_a_socket_that_answers_no_ping_loses_its_place_and_a_quiet_one_keeps_it(
 def test_silent_transfers_give_their_places_back(hasty, method):
     with hasty.kernel() as kernel, contextlib.ExitStack() as stack:
         hasty.execute(kernel, "files['big'] = bytes(8 * 2**20)")
+
+        def count(code):
+            return int(hasty.execute(kernel, code)["text"])
+
+        begun = f"fake.steps[{'create_file' if method == 'PUT' else 'read_file'!r}]"
+        before = count(begun)
         for _ in range(64 if method == "PUT" else 1):
             stack.enter_context(begin_request(hasty, f"{method} {kernel}/files/big", 9 * (method == "PUT")))
-
-        def in_transit():
-            return int(hasty.execute(kernel, "sum(len(one.agent._open) for one in fake.machines)")["text"])
-
-        wait_for(in_transit)
-        wait_for(lambda: not in_transit())
+        wait_for(lambda: count(begun) > before)
+        wait_for(lambda: not count("sum(len(one.agent._open) for one in fake.machines)"))
         assert hasty.http.put(f"{kernel}/files/f", content=b"x").status_code == 204
 
 
@@ -158,9 +160,11 @@ def test_an_owners_requests_in_transit_are_bounded(small):
     hog = small.owner("hog")
     with hog.kernel() as kernel, contextlib.ExitStack() as stack:
         for _ in range(2):
-            stack.enter_context(begin_request(hog, "POST /api/kernels", 16 * MIB)).sendall(bytes(11 * MIB))
+            connection = stack.enter_context(begin_request(hog, "POST /api/kernels", 16 * MIB))
+            connection.sendall(bytes(11 * MIB))
+            wait_until_read(connection)  # or the next request could have this one refused in its place
         large = {"code": " " * 3 * MIB}
-        wait_for(lambda: hog.http.post(f"{kernel}/execute", json=large).status_code == 429)
+        assert hog.http.post(f"{kernel}/execute", json=large).status_code == 429
         assert small.http.post(f"{kernel}/execute", json=large).status_code == 200
         with hog.channels(kernel) as channels, pytest.raises(ConnectionClosed, match="in transit"):  # noqa: PT012
             channels.execute(large["code"])

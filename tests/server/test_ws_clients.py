@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing.connection
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from gateways import V1, Gateway, Server, begin_request
-from helpers import wait_for
+from helpers import DEADLINE, wait_for
 from warmcell.server.inflight import MAX_OPEN
 
 
@@ -55,9 +56,12 @@ def test_one_owners_flood_and_stalled_requests_neither_stall_another_nor_fill_th
         before = memory().rss
         unread = stack.enter_context(hog.channels(loud, max_queue=1))
         request = unread.execute("n = 0\nwhile True: print('x' * 50_000); n += 1")
-        for _ in range(MAX_OPEN):
-            stack.enter_context(begin_request(hog, "POST /api/kernels", 1000))
-        wait_for(lambda: hog.http.get("/api/kernels").status_code == 429)
+        stalled = [
+            stack.enter_context(begin_request(hog, "POST /api/kernels", 1000)) for _ in range(MAX_OPEN)
+        ]
+        # The WebSocket has one place. A request made before the rest are taken could cost a second its own.
+        [refused] = multiprocessing.connection.wait(stalled, DEADLINE)
+        assert (refused.recv(12), hog.http.get("/api/kernels").status_code) == (b"HTTP/1.1 429", 429)
 
         def cpu_after_the_others_cell():
             assert other.execute(quiet, "import time; time.sleep(0.5); 1")["text"] == "1"
