@@ -16,7 +16,7 @@ export class Scratchpad {
   #wanted = null;
   #kernels = new Map(); // their models
   pad = null;
-  edits = 0; // how often the editor's text has been changed, which running it does too
+  edits = 0; // counts changes to the editor's text. Running a cell is one, since it empties the editor
 
   constructor(storage, afterCell) {
     Object.assign(this, { storage, afterCell });
@@ -91,7 +91,7 @@ export class Scratchpad {
     $(".composer").scrollIntoView({ block: "nearest" });
   }
 
-  // With no history of another kernel's.
+  // Replaces the editor's text, and drops its undo history, which is another kernel's.
   #loadDraft(text) {
     this.editor.swapDoc(CodeMirror.Doc(text, "python"));
   }

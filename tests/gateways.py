@@ -124,7 +124,7 @@ def begin_request(server, line, length):
 
 
 def wait_until_read(connection):
-    """Until a server on this host has read all that was sent to it: Linux queues nothing at either end."""
+    """Wait until a server on this host has read all that was sent to it, so that neither end has a queue."""
     ports = {f"{port:04X}" for _, port in (connection.getsockname(), connection.getpeername())}
 
     def queues():

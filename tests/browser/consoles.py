@@ -15,8 +15,14 @@ def choose(page, kernel):
 
 
 def press(page, name):
-    """A button ignores clicks while its last action lasts, whose effect a poll may have shown already."""
+    """Click a button once its last action is over. It ignores clicks until then, whatever a poll shows."""
     page.get_by_role("button", name=name, exact=True).and_(page.locator(":not([aria-busy])")).click()
+
+
+def stop(page):
+    press(page, "Stop")
+    with page.expect_request(lambda request: request.method == "DELETE"):
+        press(page, "Stop it")
 
 
 def draft(page, code):

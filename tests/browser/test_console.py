@@ -5,7 +5,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from consoles import enter, looks, press, run
+from consoles import enter, looks, press, run, stop
 from playwright.sync_api import expect
 
 from gateways import Gateway
@@ -63,8 +63,7 @@ def test_from_signing_in_to_stopping(page, gateway, errors):
     looks(page, "console")
     for left in (1, 0):
         page.locator("#kernels a").first.click()
-        press(page, "Stop")
-        press(page, "Stop it")
+        stop(page)
         expect(page.locator("#kernels li")).to_have_count(left)
     expect(page.get_by_text("No kernels yet")).to_be_visible()
     assert [

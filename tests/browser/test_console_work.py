@@ -4,7 +4,7 @@ import contextlib
 import datetime
 
 import pytest
-from consoles import choose, draft, enter, looks, press, run, visit
+from consoles import choose, draft, enter, looks, press, run, stop, visit
 from playwright.sync_api import expect
 
 from gateways import Gateway, Server
@@ -65,14 +65,9 @@ def editor(page):
     return page.locator(".composer .CodeMirror").evaluate("node => node.CodeMirror.getValue()")
 
 
-def stop(page):
-    press(page, "Stop")
-    with page.expect_request(lambda request: request.method == "DELETE"):
-        press(page, "Stop it")
-
-
-def only_deleting(handle):
-    return lambda route: handle(route) if route.request.method == "DELETE" else route.fallback()
+def for_method(method, handle):
+    """A route's handler that lets requests of other methods through."""
+    return lambda route: handle(route) if route.request.method == method else route.fallback()
 
 
 def reload(page):
@@ -81,11 +76,11 @@ def reload(page):
 
 
 def kept_for(page, site, kernel):
-    """Once a kernel has gone: the outputs and the draft that a new page shows for it."""
+    """The output of each cell, and the draft, that a new page shows for a kernel that has gone."""
     page.goto(f"{site.url}/#kernel={kernel[13:]}")
     reload(page)
     expect(page.get_by_text("This kernel has been stopped")).to_be_visible()
-    return page.locator(".output").all_inner_texts(), editor(page)
+    return [cell.locator(".output").inner_text() for cell in page.locator(".cell").all()], editor(page)
 
 
 def goes_on(page):
@@ -229,7 +224,7 @@ def test_an_expired_kernels_code_is_kept_until_it_is_forgotten_and_a_stopped_one
 def test_a_stopped_kernels_cells_go_though_the_page_never_hears_the_answer(page, site, ada):
     visit(page, ada, kernel := ada.create())
     run(page, "'throwaway'")
-    page.route(f"**{kernel}", only_deleting(lambda route: None))
+    page.route(f"**{kernel}", for_method("DELETE", lambda route: None))
     stop(page)
     ada.http.delete(kernel)
     assert kept_for(page, site, kernel) == ([], "")
@@ -262,7 +257,7 @@ def test_cells_stay_after_a_stop_that(page, site, ada, how):
 
     visit(page, ada, kernel := ada.create())
     run(page, "'my only copy'")
-    page.route(f"**{kernel}", only_deleting(fail))
+    page.route(f"**{kernel}", for_method("DELETE", fail))
     stop(page)
     expect(page.locator("#stop")).not_to_have_attribute("aria-busy", "true")
     draft(page, typed := "" if how == "is refused" else "more")
@@ -290,6 +285,7 @@ def test_cells_stay_for_thirty_days_after_their_kernel_is_seen_to_have_gone(page
         page.clock.set_system_time(datetime.datetime.now(datetime.UTC) + datetime.timedelta(days))
         page.goto(f"{site.url}/#kernel={other[13:]}")
         reload(page)
+        expect(page.locator("#kernel-name button")).to_have_text("other")
         return page.locator("#ended a").all_text_contents()
 
     other = ada.create(alias="other")
@@ -330,11 +326,28 @@ def test_a_slow_fork_does_not_take_the_page_from_one_who_has_moved_on(page, ada)
     assert page.url.endswith(other[13:])
 
 
+def test_a_kernel_that_is_asked_for_while_cells_are_being_read_is_opened(page, ada):
+    first, second = ada.create(), ada.create()
+    visit(page, ada, second)
+    run(page, "1")
+    page.evaluate(HOLD_STORAGE)
+    choose(page, first)
+    held = []
+    page.route("**/api/kernels", for_method("POST", held.append))
+    with page.expect_request(lambda request: request.method == "POST"):
+        press(page, "New kernel")
+    page.evaluate("isHeld = false")
+    expect(page.locator("#kernel:not([inert])")).to_be_visible()
+    held[0].continue_()
+    expect(page.locator("#kernels li")).to_have_count(3)
+    expect(page.locator("#kernels a").first).to_have_attribute("aria-current", "true")
+
+
 def test_a_slow_stop_does_not_take_the_cursor_from_one_who_has_moved_on(page, ada):
     stopping, other = ada.create(), ada.create()
     visit(page, ada, stopping)
     held = []
-    page.route(f"**{stopping}", only_deleting(lambda route: held.append(route)))
+    page.route(f"**{stopping}", for_method("DELETE", held.append))
     stop(page)
     choose(page, other)
     draft(page, "one")
